@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.18)
+project(padless LANGUAGES CXX)
+
+option(PADLESS_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "OpenMP was not found: padless's CPU kernels will use one thread.")
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+# Each instruction set gets an extension module of its own. Nothing is linked across them, so
+# the linker cannot hand an older CPU the AVX-512 copy of an inline function.
+function(add_build name)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+  target_compile_definitions(${name} PRIVATE PADLESS_BUILD=${name})
+  target_compile_options(${name} PRIVATE ${ARGN} -ffp-contract=fast -fno-math-errno
+                         -Wall -Wextra -Wno-psabi $<$<BOOL:${PADLESS_WERROR}>:-Werror>)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION padless/_native)
+endfunction()
+
+add_build(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # `builds` in csrc/module.cpp asks the CPU for these same features.
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_build(avx2 ${avx2_flags})
+  add_build(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()

@@ -1,0 +1,1 @@
+"""Models over variable-length sequences, with nothing spent on padding."""
