@@ -1,1 +1,5 @@
 """Models over variable-length sequences, with nothing spent on padding."""
+
+from padless.ragged import Ragged
+
+__all__ = ["Ragged"]

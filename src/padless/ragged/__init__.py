@@ -1,0 +1,5 @@
+"""The batch type, `Ragged`, and its conversions."""
+
+from padless.ragged._ragged import Ragged
+
+__all__ = ["Ragged"]

@@ -1,0 +1,26 @@
+"""Agreement between the rows of several batches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from padless.ragged._checks import check_same_offsets
+
+if TYPE_CHECKING:
+    from padless.ragged._ragged import Ragged
+
+
+def with_same_rows(op: str, first: Ragged, *others: Ragged) -> Ragged:
+    """Return `first`, after checking that `others` have the same offsets at every level."""
+    levels = first._levels
+    for other in others:
+        other_levels = other._levels
+        if len(other_levels) != len(levels):
+            raise ValueError(
+                f"{op}: the batches must be nested equally deeply, but one has {len(levels)} "
+                f"ragged dimension(s) and another has {len(other_levels)}."
+            )
+        for level, offsets in enumerate(levels):
+            if offsets is not other_levels[level]:
+                check_same_offsets(op, level, offsets, other_levels[level])
+    return first
