@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint bench
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/movielens.py $(ARGS)
+
+test: .venv/test.installed
+	$(BIN)/python -m pytest --quiet --numprocesses 2 $(ARGS)
+
+lint: .venv/lint.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+bench: .venv/bench.installed
+	$(BIN)/python -m padless.bench $(ARGS)
+
+.venv/tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch cmake ninja nanobind scikit-build-core
+	touch $@
+
+# An editable install with one extra. It builds in build/, so only what changed is compiled again.
+.venv/%.installed: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[$*]"
+	touch $@
