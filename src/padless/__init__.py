@@ -1,5 +1,13 @@
 """Models over variable-length sequences, with nothing spent on padding."""
 
+from padless import nn
+from padless._backend import backend
+from padless.ops.dropout_add import dropout_add
 from padless.ragged import Ragged
 
-__all__ = ["Ragged"]
+__all__ = [
+    "Ragged",
+    "backend",
+    "dropout_add",
+    "nn",
+]

@@ -1,0 +1,143 @@
+// A torch tensor as the kernels see it. It arrives through DLPack, so nothing links against
+// libtorch.
+//
+// Python validates what users pass and words the errors. The checks here are the second line: they
+// make sure that no mistake there, and no tensor changed since, reaches memory it does not own.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "simd.h"
+
+namespace nb = nanobind;
+
+namespace padless {
+
+// DLPack's DLManagedTensor.
+struct ManagedTensor {
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void (*deleter)(ManagedTensor*);
+};
+
+template <class T>
+constexpr nb::dlpack::dtype dtype_of() {
+  using Code = nb::dlpack::dtype_code;
+  if constexpr (std::is_same_v<T, Half>) {
+    return {uint8_t(Code::Float), 16, 1};
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {uint8_t(Code::Bfloat), 16, 1};
+  } else {
+    return nb::dtype<T>();
+  }
+}
+
+// A borrowed CPU tensor, or nothing where Python passed None. Valid until the call returns.
+class Array {
+ public:
+  Array() = default;
+  explicit Array(const nb::dlpack::dltensor* tensor) : tensor_(tensor) {}
+
+  explicit operator bool() const { return tensor_ != nullptr; }
+  int ndim() const { return tensor_ ? tensor_->ndim : 0; }
+
+  int64_t size(int axis) const {
+    if (axis < 0 || axis >= ndim()) throw std::invalid_argument("a tensor has too few dimensions");
+    return tensor_->shape[axis];
+  }
+
+  int64_t numel() const {
+    int64_t n = tensor_ != nullptr;
+    for (int axis = 0; axis < ndim(); ++axis) n *= size(axis);
+    return n;
+  }
+
+  template <class T>
+  bool holds() const {
+    return tensor_ && tensor_->dtype == dtype_of<std::remove_const_t<T>>();
+  }
+
+  // The elements, once they are known to be contiguous Ts, as many as the product of `shape`.
+  template <class T>
+  T* data(const char* name, std::initializer_list<int64_t> shape) const {
+    int64_t expected = 1;
+    for (int64_t size : shape) expected *= size;
+    if (!holds<T>()) fail(name, "is missing or has the wrong dtype");
+    if (numel() != expected) {
+      fail(name, "has " + std::to_string(numel()) + " elements, not " + std::to_string(expected));
+    }
+    if (!contiguous()) fail(name, "is not contiguous");
+    if (!tensor_->data && expected) fail(name, "has no storage");
+    return reinterpret_cast<T*>(static_cast<char*>(tensor_->data) + tensor_->byte_offset);
+  }
+
+  // The same, but null for None.
+  template <class T>
+  T* optional(const char* name, std::initializer_list<int64_t> shape) const {
+    return tensor_ ? data<T>(name, shape) : nullptr;
+  }
+
+  void* address() const { return tensor_ ? tensor_->data : nullptr; }
+
+ private:
+  bool contiguous() const {
+    if (!tensor_->strides || numel() == 0) return true;
+    int64_t stride = 1;
+    for (int axis = ndim() - 1; axis >= 0; stride *= size(axis--)) {
+      if (size(axis) > 1 && tensor_->strides[axis] != stride) return false;
+    }
+    return true;
+  }
+
+  [[noreturn]] static void fail(const char* name, const std::string& problem) {
+    throw std::invalid_argument(std::string(name) + " " + problem + ".");
+  }
+
+  const nb::dlpack::dltensor* tensor_ = nullptr;
+};
+
+// Calls body(T{}) with the floating-point type that `array` holds.
+template <class Body>
+void with_float_type(const Array& array, Body body) {
+  if (array.holds<float>()) return body(float{});
+  if (array.holds<double>()) return body(double{});
+  if (array.holds<BFloat16>()) return body(BFloat16{});
+  if (array.holds<Half>()) return body(Half{});
+  throw std::invalid_argument("expected float16, bfloat16, float32 or float64.");
+}
+
+// Binds a kernel that runs without the GIL, and any of whose Arrays may be None.
+template <class Result, class... Args>
+void def_kernel(nb::module_& m, const char* name, Result (*kernel)(Args...)) {
+  m.def(name, kernel, nb::call_guard<nb::gil_scoped_release>(),
+        ((void)sizeof(Args), nb::arg().none())...);
+}
+
+inline PyObject* to_dlpack = nullptr;  // torch's; set when the module loads
+
+}  // namespace padless
+
+template <>
+struct nb::detail::type_caster<padless::Array> {
+  NB_TYPE_CASTER(padless::Array, const_name("torch.Tensor | None"))
+
+  bool from_python(handle source, uint32_t, cleanup_list* cleanup) noexcept {
+    value = {};
+    if (source.is_none()) return true;
+    if (!cleanup) return false;
+    PyObject* capsule = PyObject_CallOneArg(padless::to_dlpack, source.ptr());
+    if (!capsule) {
+      PyErr_Clear();
+      return false;
+    }
+    cleanup->append(capsule);  // it keeps the tensor alive, and frees it after the call
+    auto* managed = static_cast<padless::ManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    value = padless::Array(&managed->tensor);
+    return managed->tensor.device.device_type == nb::device::cpu::value;
+  }
+};

@@ -1,0 +1,40 @@
+// The extension module. It is compiled once per instruction set, under the name PADLESS_BUILD.
+#include <pthread.h>
+
+#include "array.h"
+#include "parallel.h"
+
+namespace padless {
+
+void bind_dropout_add(nb::module_& m);
+void bind_scratch(nb::module_& m);
+
+// The builds that this CPU can run, slowest first.
+static nb::list builds() {
+  nb::list names;
+  names.append("baseline");
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  names.append("avx2");  // every such CPU has F16C too
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    names.append("avx512");
+  }
+#endif
+  return names;
+}
+
+}  // namespace padless
+
+#define PADLESS_MODULE(name, m) NB_MODULE(name, m)  // expands `name` first
+
+PADLESS_MODULE(PADLESS_BUILD, m) {
+  using namespace padless;
+  nb::object export_tensor = nb::module_::import_("torch.utils.dlpack").attr("to_dlpack");
+  to_dlpack = export_tensor.release().ptr();
+  pthread_atfork(nullptr, nullptr, [] { pool_lost = pool_started; });
+
+  m.def("builds", builds);
+  bind_dropout_add(m);
+  bind_scratch(m);
+}

@@ -1,0 +1,89 @@
+"""What a suite yields, and how it is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import torch
+
+Call = Callable[[], object]
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Workload = TypeVar("Workload", bound=Named)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    workloads: tuple[str, ...] = ()  # all, if empty
+    seconds: float = 1.0  # spent on each contender
+
+    def chosen(self, workloads: Iterable[Workload]) -> list[Workload]:
+        return [w for w in workloads if not self.workloads or w.name in self.workloads]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of a table: padless and its peers doing the same work."""
+
+    table: str
+    name: str
+    ms: Mapping[str, float]  # by contender; "padless" is one, and the rest are its peers
+    limit_ms: float | None = None  # what the hardware allows
+    notes: Mapping[str, str] = field(default_factory=dict)  # further columns
+
+    @property
+    def speedup(self) -> float | None:
+        """The best peer's time over padless's."""
+        peers = [ms for name, ms in self.ms.items() if name != "padless"]
+        return min(peers) / self.ms["padless"] if peers else None
+
+
+def race(calls: Mapping[str, Call], settings: Settings) -> dict[str, float]:
+    """The median wall time of each call in ms, host overhead included.
+
+    The calls take turns, so that a noisy moment hits them all. One that takes longer than the
+    whole allowance is timed once.
+    """
+    rounds = 5
+    first = {name: _seconds(call, settings.device) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if samples[name] and min(first[name], *samples[name]) > settings.seconds:
+                continue
+            deadline = time.perf_counter() + settings.seconds / rounds
+            samples[name].append(_seconds(call, settings.device))
+            while time.perf_counter() < deadline:
+                samples[name].append(_seconds(call, settings.device))
+    return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
+
+
+def check_agreement(what: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """Refuse to time a result that differs from the peer's by more than rounding explains."""
+    exact = ours.is_cpu and ours.dtype in (torch.float32, torch.float64)
+    ours, theirs = ours.detach().double(), theirs.detach().double()
+    error = float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
+    if not error <= (1e-4 if exact else 3e-2):
+        raise RuntimeError(f"{what}: padless differs from its peer, by {error:.1e} of the norm.")
+
+
+def _seconds(call: Call, device: torch.device) -> float:
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    call()
+    if on_gpu:
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""One folder per op. These modules are private: `padless` exports the public functions."""

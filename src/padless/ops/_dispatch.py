@@ -1,0 +1,126 @@
+"""How a call reaches a kernel.
+
+Going through torch's dispatcher costs about 30 us a call, so eager code calls kernels directly.
+Whatever watches or records a call (torch.compile, export, the profiler, a dispatch mode) cannot see
+inside a kernel, and gets the same function as a registered op, `torch.ops.padless.<name>`.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from padless._backend import backend_for
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def wants_reference(tensor: Tensor) -> bool:
+    """Whether an op on `tensor` must run as plain PyTorch, which any transform can see through."""
+    return (
+        backend_for(_device_type(tensor)) == "reference"
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def kernels(package: str, tensor: Tensor) -> ModuleType:
+    """The `_cpu` or `_triton` module of an op's package, whichever serves `tensor`."""
+    on_triton = not tensor.is_cpu or backend_for("cpu") == "triton"
+    return _load(package, "_triton" if on_triton else "_cpu")
+
+
+def define_op(
+    name: str,
+    *,
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    mutates: Sequence[str] = (),
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function that launches kernels into an op. Call it with positional arguments only.
+
+    Args:
+        name: The op's name under `torch.ops.padless`. Its schema is the function's annotations.
+        fake: Takes the same arguments and returns empty results of the right shapes.
+        save: `save(ctx, inputs, output)` keeps what `backward` needs.
+        backward: `backward(ctx, *grads)` returns a gradient, or None, for each argument.
+        mutates: The arguments that are written in place.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        registered = torch.library.custom_op(f"padless::{name}", function, mutates_args=mutates)
+        registered.register_fake(fake)
+        direct: Callable[..., R] = function
+        if save is not None and backward is not None:
+            registered.register_autograd(backward, setup_context=save)
+            direct = _differentiable(name, function, save, backward)
+
+        def call(*args: Any) -> R:
+            return registered(*args) if _watched() else direct(*args)
+
+        return cast(Callable[P, R], call)
+
+    return decorate
+
+
+def needs_grad(*args: object) -> bool:
+    """Whether autograd will record a call with these arguments."""
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
+
+
+def reference_gradients(
+    outputs: Sequence[Tensor | None], grads: Sequence[Tensor | None], inputs: Sequence[object]
+) -> list[Tensor | None]:
+    """Gradients that can be differentiated again, from `outputs` recomputed by an op's reference.
+
+    An op whose backward kernel has no derivative of its own uses this under `create_graph=True`.
+    The `inputs` must be distinct tensors, so pass views of any that the caller may have tied.
+    """
+    pairs = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and needs_grad(y)]
+    wanted = cast(list[Tensor], [x for x in inputs if needs_grad(x)])
+    if not pairs:
+        return [None] * len(inputs)
+    ys, gs = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=True, allow_unused=True))
+    return [next(found) if needs_grad(x) else None for x in inputs]
+
+
+def _differentiable(
+    name: str, function: Callable[..., R], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., R]:
+    def forward(ctx: Any, *args: Any) -> R:
+        output = function(*args)
+        save(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    return lambda *args: node.apply(*args) if needs_grad(*args) else function(*args)
+
+
+def _watched() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def _device_type(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+
+
+@functools.cache
+def _load(package: str, module: str) -> ModuleType:
+    return importlib.import_module(f"{package}.{module}")

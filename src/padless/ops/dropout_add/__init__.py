@@ -1,0 +1,111 @@
+"""Dropout and a residual add in one pass, with no stored mask."""
+
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from padless.ops._checks import check_choice, check_floats, check_probability, check_same_device
+from padless.ops._dispatch import define_op, kernels, wants_reference
+from padless.ops.dropout_add import _reference
+from padless.ragged import Ragged
+from padless.ragged._rows import with_same_rows
+
+Mode = Literal["upscale_in_train", "downscale_in_infer"]
+Batch = TypeVar("Batch", Tensor, Ragged)
+
+
+def dropout_add(
+    x: Batch, y: Batch, p: float = 0.5, training: bool = True, mode: Mode = "upscale_in_train"
+) -> Batch:
+    """Compute `dropout(x) + y`. A dropped element is exactly `y`, even where `x` is not finite.
+
+    The mask follows from torch's default generator and each element's logical index. It is drawn
+    again in the backward pass instead of being stored.
+
+    Args:
+        x: A floating-point tensor or Ragged.
+        y: The same kind as `x`. Tensors broadcast and promote as in `x + y`.
+        p: The probability of dropping an element.
+        training: Whether to drop anything.
+        mode: `"upscale_in_train"` divides what is kept by `1 - p` in training, as torch does.
+            `"downscale_in_infer"` multiplies `x` by `1 - p` outside training instead.
+
+    Example:
+        >>> out = dropout_add(torch.ones(100), torch.full((100,), 10.0), p=0.5)
+        >>> out.unique().tolist()
+        [10.0, 12.0]
+    """
+    if isinstance(x, Ragged) or isinstance(y, Ragged):
+        return _on_ragged(x, y, p, training, mode)
+    check_options("dropout_add", p, mode)
+    check_floats("dropout_add", "x", x)
+    check_floats("dropout_add", "y", y)
+    check_same_device("dropout_add", "y", y, "x", x)
+    fused = x.shape == y.shape and x.dtype == y.dtype
+    if not fused:
+        _check_broadcast(x, y)
+
+    upscale = mode == "upscale_in_train"
+    if not training or p == 0:
+        return x + y if upscale else torch.add(y, x, alpha=1 - p)
+    scale = 1 / (1 - p) if upscale and p < 1 else 1.0
+    # As a tensor, the seed is new on each replay of a CUDA graph and each call of compiled code.
+    seed = torch.randint(2**63 - 1, (), device=x.device)
+    run = _reference.dropout_add if wants_reference(x) else _dropout_add
+    return run(x, y, seed, float(p), scale) if fused else run(x, None, seed, float(p), scale) + y
+
+
+def check_options(op: str, p: float, mode: str) -> None:
+    check_probability(op, "p", p)
+    check_choice(op, "mode", mode, ("upscale_in_train", "downscale_in_infer"))
+
+
+def _on_ragged(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
+    if not isinstance(x, Ragged) or not isinstance(y, Ragged):
+        raise TypeError(
+            "dropout_add: x and y must both be Ragged or both be tensors, "
+            f"got {type(x).__name__} and {type(y).__name__}."
+        )
+    rows = with_same_rows("dropout_add", x, y)
+    x, y = x.values, y.values
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dim() != y.dim():
+        raise ValueError(
+            "dropout_add: the values of x and y must have the same number of dimensions, "
+            f"got shapes {list(x.shape)} and {list(y.shape)}."
+        )
+    return rows.with_values(dropout_add(x, y, p, training, mode))
+
+
+def _check_broadcast(x: Tensor, y: Tensor) -> None:
+    for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False):
+        if a != b and a != 1 and b != 1:
+            raise ValueError(
+                f"dropout_add: x of shape {list(x.shape)} and y of shape {list(y.shape)} "
+                "do not broadcast."
+            )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, seed, ctx.p, ctx.scale = inputs
+    ctx.save_for_backward(seed)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x_wanted, y_wanted = ctx.needs_input_grad[:2]
+    seed = ctx.saved_tensors[0]
+    run = _reference.dropout_add if wants_reference(grad) else _dropout_add
+    x_grad = run(grad, None, seed, ctx.p, ctx.scale) if x_wanted else None
+    return x_grad, grad if y_wanted else None, None, None, None
+
+
+def _empty(x: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@define_op("dropout_add", fake=_empty, save=_save, backward=_backward)
+def _dropout_add(x: Tensor, y: Tensor | None, seed: Tensor, p: float, scale: float) -> Tensor:
+    out = _empty(x)
+    y = None if y is None else y.contiguous()
+    kernels(__name__, x).dropout_add(x.contiguous(), y, out, seed, p, scale)
+    return out

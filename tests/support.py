@@ -1,0 +1,45 @@
+"""What many tests share."""
+
+import os
+from typing import NamedTuple
+
+import torch
+from hypothesis import strategies as st
+
+from padless import _native
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+
+def backends_at_hand():
+    """The one that PADLESS_BACKEND names, or else every build this CPU runs, and a GPU's."""
+    gpu = torch.cuda.is_available()
+    names = [*_native.builds(), *(["triton"] if gpu else [])]
+    if forced := os.environ.get("PADLESS_BACKEND"):
+        names = [forced]
+    return [Backend(name, "cuda" if name == "triton" and gpu else "cpu") for name in names]
+
+
+BACKENDS = backends_at_hand()
+
+# The most relative error allowed against float64.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
+
+thread_counts = st.integers(1, 4)
+
+
+def assert_near(actual, expected, tolerance=None):
+    """The error's norm is within `tolerance` of the expected value's; by default, the dtype's."""
+    tolerance = TOLERANCE[actual.dtype] if tolerance is None else tolerance
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    error, size = (actual - expected).norm(), expected.norm()
+    assert error <= tolerance * size, f"relative error {error / size:.2e} is over {tolerance:.0e}"
+
+
+def strided(tensor):
+    """The same values, not contiguous."""
+    return torch.stack([tensor, tensor], dim=-1)[..., 0]
