@@ -72,7 +72,10 @@ def _choose_for_cpu(forced: str) -> str:
 
 
 def _fall_back(name: str, reason: str) -> str:
-    warnings.warn(
-        f"padless is using its slower {name} back end: {reason}.", RuntimeWarning, stacklevel=2
-    )
+    warn_once(f"padless is using its slower {name} back end: {reason}.")
     return name
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

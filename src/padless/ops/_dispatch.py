@@ -42,19 +42,24 @@ def define_op(
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     mutates: Sequence[str] = (),
+    schema: str | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function that launches kernels into an op. Call it with positional arguments only.
 
     Args:
-        name: The op's name under `torch.ops.padless`. Its schema is the function's annotations.
+        name: The op's name under `torch.ops.padless`.
         fake: Takes the same arguments and returns empty results of the right shapes.
         save: `save(ctx, inputs, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` returns a gradient, or None, for each argument.
+            Where an argument or the result is a list of tensors, so are its gradients.
         mutates: The arguments that are written in place.
+        schema: The op's signature, where the function's annotations do not give it.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        registered = torch.library.custom_op(f"padless::{name}", function, mutates_args=mutates)
+        registered = torch.library.custom_op(
+            f"padless::{name}", function, mutates_args=mutates, schema=schema
+        )
         registered.register_fake(fake)
         direct: Callable[..., R] = function
         if save is not None and backward is not None:
@@ -73,7 +78,7 @@ def needs_grad(*args: object) -> bool:
     """Whether autograd will record a call with these arguments."""
     if torch.is_grad_enabled():
         for arg in args:
-            if isinstance(arg, Tensor) and arg.requires_grad:
+            if needs_grad(*arg) if type(arg) is list else getattr(arg, "requires_grad", False):
                 return True
     return False
 
@@ -98,14 +103,47 @@ def reference_gradients(
 def _differentiable(
     name: str, function: Callable[..., R], save: Callable[..., None], backward: Callable[..., Any]
 ) -> Callable[..., R]:
-    def forward(ctx: Any, *args: Any) -> R:
-        output = function(*args)
-        save(ctx, args, output)
-        return output
+    # Autograd does not look inside lists, so their tensors are passed again after the arguments.
+    signature = getattr(torch.ops.padless, name).default._schema
+    count = len(signature.arguments)
+    lists = [i for i, arg in enumerate(signature.arguments) if str(arg.type) == "List[Tensor]"]
+    returns_list = [str(result.type) for result in signature.returns] == ["List[Tensor]"]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    def forward(ctx: Any, *args: Any) -> Any:
+        args = args[:count]
+        output: Any = function(*args)
+        save(ctx, args, output)
+        if lists:
+            ctx.list_sizes = [len(args[i]) for i in lists]
+        return tuple(output) if returns_list else output
+
+    def backward_with_lists(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        flat = ctx.needs_input_grad
+        nested, start = list(flat[:count]), count
+        for i, size in zip(lists, getattr(ctx, "list_sizes", ()), strict=True):
+            nested[i], start = list(flat[start : start + size]), start + size
+        ctx.needs_input_grad = tuple(nested)
+        try:
+            found = list(backward(ctx, list(grads)) if returns_list else backward(ctx, *grads))
+        finally:
+            ctx.needs_input_grad = flat
+        for i in lists:
+            found += found[i] or [None] * len(nested[i])
+            found[i] = None
+        return tuple(found)
+
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(backward_with_lists if lists or returns_list else backward),
+    }
     node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return lambda *args: node.apply(*args) if needs_grad(*args) else function(*args)
+
+    def call(*args: Any) -> R:
+        if not needs_grad(*args):
+            return function(*args)
+        return node.apply(*args, *[tensor for i in lists for tensor in args[i]])
+
+    return call
 
 
 def _watched() -> bool:

@@ -50,15 +50,24 @@ def dropout_add(
     if not training or p == 0:
         return x + y if upscale else torch.add(y, x, alpha=1 - p)
     scale = 1 / (1 - p) if upscale and p < 1 else 1.0
-    # As a tensor, the seed is new on each replay of a CUDA graph and each call of compiled code.
-    seed = torch.randint(2**63 - 1, (), device=x.device)
-    run = _reference.dropout_add if wants_reference(x) else _dropout_add
-    return run(x, y, seed, float(p), scale) if fused else run(x, None, seed, float(p), scale) + y
+    return _draw(x, y, p, scale) if fused else _draw(x, None, p, scale) + y
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """Plain dropout in training, through the same kernel."""
+    return _draw(x, None, p, 1 / (1 - p) if p < 1 else 1.0)
 
 
 def check_options(op: str, p: float, mode: str) -> None:
     check_probability(op, "p", p)
     check_choice(op, "mode", mode, ("upscale_in_train", "downscale_in_infer"))
+
+
+def _draw(x: Tensor, y: Tensor | None, p: float, scale: float) -> Tensor:
+    # As a tensor, the seed is new on each replay of a CUDA graph and each call of compiled code.
+    seed = torch.randint(2**63 - 1, (), device=x.device)
+    run = _reference.dropout_add if wants_reference(x) else _dropout_add
+    return run(x, y, seed, float(p), scale)
 
 
 def _on_ragged(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
