@@ -3,11 +3,12 @@
 from padless import nn
 from padless._backend import backend
 from padless.ops.dropout_add import dropout_add
-from padless.ragged import Ragged
+from padless.ragged import Ragged, collate
 
 __all__ = [
     "Ragged",
     "backend",
+    "collate",
     "dropout_add",
     "nn",
 ]

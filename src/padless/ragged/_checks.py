@@ -82,8 +82,18 @@ def running_sum(lengths: Tensor) -> Tensor:
     return torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
 
 
+def differ(size: int, other: int) -> bool:
+    """`size != other`. Traced sizes that depend on data are compared when the graph runs."""
+    if not torch.compiler.is_compiling():
+        return size != other
+    if torch.fx.experimental.symbolic_shapes.guard_or_false(size != other):
+        return True
+    torch._check(size == other)
+    return False
+
+
 def check_same_offsets(op: str, level: int, first: Tensor, other: Tensor) -> None:
-    if first.shape[0] != other.shape[0]:
+    if differ(first.shape[0], other.shape[0]):
         raise ValueError(
             f"{op}: the batches must have the same rows, but one has {first.shape[0] - 1} "
             f"{_rows_at(level)}s and another has {other.shape[0] - 1}."
@@ -94,6 +104,41 @@ def check_same_offsets(op: str, level: int, first: Tensor, other: Tensor) -> Non
         torch._assert_async(same, "the batches must have the same lengths")
     else:
         check_contents(_check_same, op, level, first, other)
+
+
+def checked_indices(op: str, rows: Tensor, count: int) -> Tensor:
+    """`rows`, checked against a batch of `count` rows, with negative ones counted from its end."""
+    if torch.compiler.is_compiling():
+        return torch.ops.padless.checked_indices(op, rows, count)
+    return _checked_indices(op, rows, count)
+
+
+def step_positions(op: str, offsets: Tensor, step: int) -> Tensor:
+    """Where item `step` of each row lies among the values. Every row must have one."""
+    if torch.compiler.is_compiling():
+        return torch.ops.padless.step_positions(op, offsets, step)
+    return _step_positions(op, offsets, step)
+
+
+# These two guard a read that follows at once, so they wait for a device's answer.
+def _checked_indices(op: str, rows: Tensor, count: int) -> Tensor:
+    outside = (rows < -count) | (rows >= count)
+    if outside.any():
+        row = int(rows[first_true(outside)])
+        raise IndexError(f"{op}: row {row} is out of range for a batch of {count} rows.")
+    return torch.where(rows < 0, rows + count, rows)
+
+
+def _step_positions(op: str, offsets: Tensor, step: int) -> Tensor:
+    lengths = offsets.diff()
+    short = lengths <= (step if step >= 0 else -step - 1)
+    if short.any():
+        row = first_true(short)
+        raise IndexError(
+            f"{op}: step {step} is out of range for row {row}, of length {int(lengths[row])}. "
+            "A slice, or padless.pool with 'first' or 'last', allows short rows."
+        )
+    return (offsets[:-1] if step >= 0 else offsets[1:]) + step
 
 
 def _rows_at(level: int) -> str:
@@ -185,3 +230,11 @@ def _same_offsets_op(op: str, level: int, first: Tensor, other: Tensor) -> Tenso
 @_same_offsets_op.register_fake
 def _(op: str, level: int, first: Tensor, other: Tensor) -> Tensor:
     return first.new_empty((), dtype=torch.bool)
+
+
+torch.library.custom_op(
+    "padless::checked_indices", _checked_indices, mutates_args=()
+).register_fake(lambda op, rows, count: torch.empty_like(rows))
+torch.library.custom_op("padless::step_positions", _step_positions, mutates_args=()).register_fake(
+    lambda op, offsets, step: offsets.new_empty(offsets.shape[0] - 1)
+)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from padless.ragged._checks import check_same_offsets
+import torch
+
+from padless.ragged._checks import check_same_offsets, differ
 
 if TYPE_CHECKING:
     from padless.ragged._ragged import Ragged
@@ -23,4 +25,12 @@ def with_same_rows(op: str, first: Ragged, *others: Ragged) -> Ragged:
         for level, offsets in enumerate(levels):
             if offsets is not other_levels[level]:
                 check_same_offsets(op, level, offsets, other_levels[level])
+        # Equal offsets imply equal sizes, but a tracer has to be told.
+        if torch.compiler.is_compiling():
+            size, other_size = first.flat_values.shape[0], other.flat_values.shape[0]
+            if differ(size, other_size):
+                raise ValueError(
+                    f"{op}: the batches must have the same lengths, but one has {size} items "
+                    f"and another has {other_size}."
+                )
     return first

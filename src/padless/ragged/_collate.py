@@ -1,0 +1,104 @@
+"""A `collate_fn` for `torch.utils.data.DataLoader`."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from padless.ragged import _lists
+
+
+def collate(samples: Sequence[Any], *, dense: Collection[str | int] = ()) -> Any:
+    """Gather samples into a batch, in which every sequence becomes a `Ragged`.
+
+    Dicts, tuples and dataclasses are records, and are gathered field by field. Lists, arrays and
+    tensors are sequences, even if this batch's happen to be equally long. Single numbers become a
+    tensor. Strings, lists of strings and fields that are always None stay Python lists.
+
+    Args:
+        samples: What the dataset returned for each row.
+        dense: The names, or positions in a tuple, of fields with a fixed shape. They are
+            stacked into one tensor. Set it with `functools.partial`.
+
+    Returns:
+        One sample's structure, with a batch in place of each field.
+
+    Example:
+        >>> batch = collate([{"clicks": [4, 7], "label": 1}, {"clicks": [], "label": 0}])
+        >>> batch["clicks"].tolist(), batch["label"]
+        ([[4, 7], []], tensor([1, 0]))
+    """
+    if len(samples) == 0:
+        raise ValueError("collate: samples is empty, so the batch's structure is unknown.")
+    if isinstance(dense, str):
+        raise TypeError(f"collate: dense must be a collection of fields, such as [{dense!r}].")
+    unseen = set(dense)
+    batch = _collate("collate", list(samples), dense, unseen)
+    if unseen:
+        raise ValueError(f"collate: dense names {list(unseen)}, but no sample has such a field.")
+    return batch
+
+
+def _collate(op: str, samples: list[Any], dense: Collection[Any], unseen: set[Any]) -> Any:
+    first = samples[0]
+    fields = _fields(first)
+    if fields is None:
+        return _collate_leaves(op, samples)
+
+    records = [_fields(sample) or {} for sample in samples]
+    for number, record in enumerate(records):
+        if record.keys() != fields.keys():
+            raise ValueError(
+                f"{op}: sample 0 has the fields {list(fields)}, but sample {number} has "
+                f"{list(record)}."
+            )
+    unseen.difference_update(fields)
+    batch = {}
+    for name in fields:
+        column, where = [record[name] for record in records], f"{op}[{name!r}]"
+        batch[name] = (
+            _stack(where, column) if name in dense else _collate(where, column, dense, unseen)
+        )
+    if isinstance(first, Mapping):
+        return batch
+    if isinstance(first, tuple) and not hasattr(first, "_fields"):
+        return tuple(batch.values())
+    return type(first)(**batch)
+
+
+def _fields(sample: Any) -> Mapping[Any, Any] | None:
+    if isinstance(sample, Mapping):
+        return sample
+    if isinstance(sample, tuple):
+        return dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
+    if dataclasses.is_dataclass(sample):
+        names = [field.name for field in dataclasses.fields(sample) if field.init]
+        return {name: getattr(sample, name) for name in names}
+    return None
+
+
+def _collate_leaves(op: str, samples: list[Any]) -> Any:
+    if all(sample is None for sample in samples) or any(map(_holds_text, samples)):
+        return samples
+    if any(map(_lists.is_sequence, samples)):
+        return _lists.from_list(op, samples, None, None)
+    if any(sample is None for sample in samples):
+        raise TypeError(f"{op}: sample {[s is None for s in samples].index(True)} is None.")
+    return default_collate(samples)
+
+
+def _holds_text(sample: Any) -> bool:
+    if isinstance(sample, list | np.ndarray) and _lists.is_sequence(sample):
+        return len(sample) > 0 and _holds_text(sample[0])
+    return isinstance(sample, str | bytes)
+
+
+def _stack(op: str, samples: list[Any]) -> Any:
+    if not any(map(_lists.is_sequence, samples)):
+        return _collate_leaves(op, samples)
+    rows = _lists.from_list(op, samples, None, 1)
+    if (rows.lengths != rows.lengths[0]).any():
+        raise ValueError(f"{op}: a dense field must keep its length, got {rows.lengths}.")
+    return rows.values.unflatten(0, (len(samples), len(samples[0])))

@@ -1,0 +1,276 @@
+"""How each allowed torch function applies to a Ragged.
+
+A rule checks that the call stays within each item, restates it for the flat values, and puts
+the rows back on the result. Dimensions count as `[B, ragged, features...]`. Negative ones
+mean the same for the batch and for its flat values, so rules pass those on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from padless.ragged import _allowed, _lists, _ragged
+from padless.ragged._rows import with_same_rows
+
+Function: TypeAlias = Callable[..., Any]
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+Rule: TypeAlias = Callable[[str, Function, Args, Kwargs], Any]
+
+_ADVICE = (
+    "To reduce each row use padless.pool; to work on all the items as one tensor use "
+    "batch.values, and batch.with_values to put the rows back; to work on a dense tensor use "
+    "batch.to_padded()."
+)
+
+
+def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if func not in _RULES:
+        raise TypeError(
+            f"{getattr(func, '__name__', func)} does not take a Ragged, because it is not known "
+            f"to keep rows apart. {_ADVICE}"
+        )
+    op, rule = _RULES[func]
+    if kwargs.get("out") is not None:
+        raise TypeError(f"{op}: out= cannot be used with a Ragged. Use the result instead.")
+    return rule(op, func, args, kwargs)
+
+
+def elementwise(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    batch = _common_batch(op, [*args, *kwargs.values()])
+    args = tuple([_operand(op, batch, arg) for arg in args])
+    kwargs = {name: _operand(op, batch, arg) for name, arg in kwargs.items()}
+    return _with_rows(batch, func(*args, **kwargs))
+
+
+def _common_batch(op: str, operands: Any) -> _ragged.Ragged:
+    batch, *others = [arg for arg in operands if isinstance(arg, _ragged.Ragged)]
+    if others:
+        batch = with_same_rows(op, batch, *others)
+        for other in others:
+            if other.flat_values.dim() != batch.flat_values.dim():
+                raise ValueError(
+                    f"{op}: batches of shapes {list(batch.shape)} and {list(other.shape)} differ "
+                    "in rank, so their rows would not line up. Add or drop a feature dimension "
+                    "with batch[..., None] or batch[..., 0]."
+                )
+    return batch
+
+
+def _operand(op: str, batch: _ragged.Ragged, arg: Any) -> Any:
+    """`arg`, as it broadcasts against the flat values of `batch`."""
+    if isinstance(arg, _ragged.Ragged):
+        return arg.flat_values
+    if not isinstance(arg, Tensor):
+        return arg
+    flat, levels = batch.flat_values, batch._levels
+    leading = arg.dim() - (flat.dim() - 1)
+    if leading <= 0:
+        return arg
+    features = arg.shape[leading:]
+    if leading <= len(levels) + 1 and all(size == 1 for size in arg.shape[1:leading]):
+        if arg.shape[0] == 1:
+            return arg.reshape(features).expand(flat.shape[0], *features)
+        if leading == len(levels) + 1 and arg.shape[0] == levels[0].shape[0] - 1:
+            return _repeat_by_row(batch, arg.reshape(arg.shape[0], *features))
+    raise ValueError(
+        f"{op}: a tensor of shape {list(arg.shape)} does not broadcast against a Ragged of shape "
+        f"{list(batch.shape)}. For one value per row, give it size 1 in the ragged dimension, as "
+        "in tensor[:, None]; for one value per item, pass batch.with_values(tensor)."
+    )
+
+
+def _repeat_by_row(batch: _ragged.Ragged, per_row: Tensor) -> Tensor:
+    values = batch.values
+    rows = torch.repeat_interleave(batch.lengths, output_size=_ragged.count_items("", values))
+    per_item = per_row.index_select(0, rows)
+    return _repeat_by_row(values, per_item) if isinstance(values, _ragged.Ragged) else per_item
+
+
+def _with_rows(batch: _ragged.Ragged, result: Any) -> Any:
+    if isinstance(result, Tensor):
+        # Only a loss that was asked to reduce gives a scalar.
+        return batch.with_flat_values(result) if result.dim() else result
+    return pytree.tree_map(batch.with_flat_values, result)
+
+
+def _argument(args: Args, kwargs: Kwargs, position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def _replace(args: Args, kwargs: Kwargs, position: int, name: str, value: Any) -> Any:
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
+def _feature_dim(op: str, batch: _ragged.Ragged, dim: Any, added: int = 0) -> Any:
+    """`dim` counted from the end, once it is known to be a feature dimension.
+
+    `added` is the number of dimensions that the function inserts.
+    """
+    if isinstance(dim, tuple | list) and len(dim) > 0:
+        return [_feature_dim(op, batch, one, added) for one in dim]
+    if dim is None or isinstance(dim, bool | tuple | list):
+        raise ValueError(
+            f"{op}: without a dim this would mix the rows of a Ragged. Name a feature dimension, "
+            f"such as dim=-1. {_ADVICE}"
+        )
+    rank = batch.dim() + added
+    if not -rank <= dim < rank:
+        raise IndexError(f"{op}: dim {dim} is out of range for shape {list(batch.shape)}.")
+    if dim % rank <= len(batch._levels):
+        raise ValueError(
+            f"{op}: dim {dim} is the {'ragged' if dim % rank else 'batch'} dimension of a Ragged "
+            f"of shape {list(batch.shape)}, and only feature dimensions are allowed. {_ADVICE}"
+        )
+    return dim % rank - rank
+
+
+def _along(*dims: tuple[int, str, Any], added: int = 0) -> Rule:
+    """The rule for a function whose `dims`, each (position, name, default), must be features."""
+
+    def rule(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        batch = _input(op, args, kwargs)
+        if "axis" in kwargs:
+            kwargs = {"dim" if name == "axis" else name: arg for name, arg in kwargs.items()}
+        for position, name, default in dims:
+            dim = _feature_dim(op, batch, _argument(args, kwargs, position, name, default), added)
+            args, kwargs = _replace(args, kwargs, position, name, dim)
+        return elementwise(op, func, args, kwargs)
+
+    return rule
+
+
+def _input(op: str, args: Args, kwargs: Kwargs) -> _ragged.Ragged:
+    batch = _argument(args, kwargs, 0, "input")
+    if not isinstance(batch, _ragged.Ragged):
+        raise TypeError(f"{op}: the input must be a Ragged if another argument is. {_ADVICE}")
+    return batch
+
+
+def _on_input(op: str, func: Function, args: Args, kwargs: Kwargs, features: int = 0) -> Any:
+    """Apply `func`, with its weights unchanged, to the last `features` dimensions of each item."""
+    batch = _input(op, args, kwargs)
+    if batch.flat_values.dim() <= features:
+        raise ValueError(
+            f"{op}: this works on the last {features} dimension(s), which for a Ragged of shape "
+            f"{list(batch.shape)} would mix items. If each item is one feature, pass "
+            "batch[..., None]."
+        )
+    args, kwargs = _replace(args, kwargs, 0, "input", batch.flat_values)
+    if any(isinstance(arg, _ragged.Ragged) for arg in [*args, *kwargs.values()]):
+        raise TypeError(f"{op}: only the input can be a Ragged. {_ADVICE}")
+    return batch.with_flat_values(func(*args, **kwargs))
+
+
+def _linear(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return _on_input(op, func, args, kwargs, features=1)
+
+
+def _matmul(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    weight = _argument(args, kwargs, 1, "other")
+    if isinstance(weight, Tensor) and weight.dim() > 2:
+        raise ValueError(
+            f"{op}: a Ragged can be multiplied by a vector or a matrix, got shape "
+            f"{list(weight.shape)}. {_ADVICE}"
+        )
+    return _linear(op, func, args, kwargs)
+
+
+def _layer_norm(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    shape = _argument(args, kwargs, 1, "normalized_shape")
+    return _on_input(op, func, args, kwargs, 1 if isinstance(shape, int) else len(shape))
+
+
+def _pad(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return _on_input(op, func, args, kwargs, len(_argument(args, kwargs, 1, "pad")) // 2)
+
+
+def _prelu(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if _argument(args, kwargs, 1, "weight").numel() != 1:
+        raise ValueError(f"{op}: its channels are dim 1, which is ragged. {_ADVICE}")
+    return _on_input(op, func, args, kwargs)
+
+
+def _where(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) + len(kwargs) == 1:
+        raise TypeError(f"{op}: a Ragged needs all three arguments. To filter, use batch[mask].")
+    return elementwise(op, func, args, kwargs)
+
+
+def _max_or_min(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if isinstance(_argument(args, kwargs, 1, "other"), Tensor | _ragged.Ragged):
+        return elementwise(op, func, args, kwargs)
+    return _along((1, "dim", None))(op, func, args, kwargs)
+
+
+def _join(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    parts = _argument(args, kwargs, 0, "tensors")
+    dim = _argument(args, kwargs, 1, "dim", kwargs.get("axis", 0))
+    added = int(op == "stack")
+    if not added and dim in (0, -parts[0].dim()):
+        return _lists.concatenate(op, parts)
+    batch = _common_batch(op, parts)
+    dim = _feature_dim(op, batch, dim, added)
+    return _with_rows(batch, func([_operand(op, batch, part) for part in parts], dim))
+
+
+def _classification_loss(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    batch, target = _input(op, args, kwargs), _argument(args, kwargs, 1, "target")
+    if batch.flat_values.dim() != 2 or not isinstance(target, _ragged.Ragged):
+        raise ValueError(
+            f"{op}: expected a Ragged of scores with the classes as its one feature dimension, "
+            f"and a Ragged target; got shapes {list(batch.shape)} and {list(target.shape)}. For "
+            "one label per item, pass batch.with_values(labels)."
+        )
+    batch = with_same_rows(op, batch, target)
+    args, kwargs = _replace(args, kwargs, 0, "input", batch.flat_values)
+    args, kwargs = _replace(args, kwargs, 1, "target", target.flat_values)
+    return _with_rows(batch, func(*args, **kwargs))
+
+
+def _equal(op: str, func: Function, args: Args, kwargs: Kwargs) -> bool:
+    first, second = (pytree.tree_leaves(arg) for arg in [*args, *kwargs.values()])
+    return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+def _rules_by_name() -> dict[str, Rule]:
+    rules: dict[str, Rule] = dict.fromkeys(_allowed.ELEMENTWISE.split(), elementwise)
+    rules |= dict.fromkeys([*_allowed.LOSSES.split(), "expand_as"], elementwise)
+    for (position, default), names in _allowed.ALONG_DIM.items():
+        rules |= dict.fromkeys(names.split(), _along((position, "dim", default)))
+    rules |= dict.fromkeys(["cat", "concat", "concatenate", "stack"], _join)
+    rules |= dict.fromkeys(["cross_entropy", "nll_loss"], _classification_loss)
+    rules |= dict.fromkeys(["layer_norm", "rms_norm"], _layer_norm)
+    rules |= dict.fromkeys(["matmul", "__matmul__"], _matmul)
+    rules |= dict.fromkeys(["max", "min"], _max_or_min)
+    return rules | {
+        "equal": _equal,
+        "flatten": _along((1, "start_dim", 0), (2, "end_dim", -1)),
+        "flip": _along((1, "dims", None)),
+        "linear": _linear,
+        "one_hot": _on_input,
+        "pad": _pad,
+        "prelu": _prelu,
+        "transpose": _along((1, "dim0", None), (2, "dim1", None)),
+        "unsqueeze": _along((1, "dim", None), added=1),
+        "where": _where,
+    }
+
+
+RULES_BY_NAME = _rules_by_name()
+_RULES: dict[Function, tuple[str, Rule]] = {
+    getattr(namespace, name): (name, rule)
+    for name, rule in RULES_BY_NAME.items()
+    for namespace in (torch, functional, torch.special, torch.linalg, Tensor)
+    if name in dir(namespace)
+}
+# Not by name, because torch.embedding takes its arguments in the other order.
+_RULES[functional.embedding] = ("embedding", _on_input)

@@ -1,0 +1,136 @@
+"""Building a batch from Python lists, and joining batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless.ragged import _checks, _ragged
+
+
+def from_list(
+    op: str, rows: list[Any], dtype: torch.dtype | None, ragged_dims: int | None
+) -> _ragged.Ragged:
+    kinds = set(map(type, rows))
+    if all(issubclass(kind, list | tuple | range) for kind in kinds):
+        values = _from_items(op, list(chain.from_iterable(rows)), dtype, ragged_dims)
+        return _ragged.Ragged.from_lengths(values, [len(row) for row in rows])
+
+    rows = [_as_row(op, number, row, dtype) for number, row in enumerate(rows)]
+    lengths = [_ragged.count_items(op, row) for row in rows]
+    values = _join(op, rows)
+    for _ in range((ragged_dims or 1) - 1 - _depth(values)):
+        values = _split_features(op, values)
+    return _ragged.Ragged.from_lengths(values, lengths)
+
+
+def _as_row(op: str, number: int, row: Any, dtype: torch.dtype | None) -> Any:
+    if isinstance(row, np.ndarray):
+        if row.dtype == object:
+            row = list(row)
+        else:
+            row = _to_tensor(op, np.require(row, requirements=["C", "W"]), dtype)
+    if isinstance(row, list | tuple | range):
+        return _from_items(op, list(row), dtype, None)
+    if isinstance(row, _ragged.Ragged) or (isinstance(row, Tensor) and row.dim() > 0):
+        return row if dtype is None or row.dtype == dtype else row.to(dtype)
+    raise TypeError(
+        f"{op}: each row must be a tensor, an array, a list or a Ragged, but row {number} is "
+        f"{row!r:.80}."
+    )
+
+
+def _from_items(
+    op: str, items: list[Any], dtype: torch.dtype | None, ragged_dims: int | None
+) -> Any:
+    """The values that hold `items`, which are numbers, vectors or sequences."""
+    deeper = None if ragged_dims is None else ragged_dims - 1
+    if not items and deeper:
+        return from_list(op, [], dtype, deeper)
+    if not items or not is_sequence(items[0]):
+        if deeper:
+            raise ValueError(f"{op}: ragged_dims is more than the lists are nested.")
+        return _to_tensor(op, items, dtype)
+
+    inner = from_list(op, items, dtype, 1 if deeper == 0 else deeper)
+    if deeper:
+        return inner
+    width = inner._longest or 0
+    uniform = isinstance(inner.values, Tensor) and inner.values.shape[0] == width * len(items)
+    if uniform and (deeper == 0 or (width > 0 and inner.dtype.is_floating_point)):
+        return inner.values.unflatten(0, (len(items), width))
+    if deeper == 0:
+        raise ValueError(
+            f"{op}: the lists below the last ragged dimension must be equally long, but their "
+            f"lengths run from {int(inner.lengths.min())} to {width}. Raise ragged_dims."
+        )
+    return inner
+
+
+def is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _to_tensor(op: str, items: Any, dtype: torch.dtype | None) -> Tensor:
+    try:
+        if isinstance(items, list) and items and isinstance(items[0], Tensor):
+            return torch.stack(items).to(dtype=dtype)
+        return torch.as_tensor(items, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeError(
+            f"{op}: the items must all be numbers, nested equally deeply, got {items[:8]!r:.80} "
+            f"({error}). To turn strings into ids, use padless.columns."
+        ) from error
+
+
+def _depth(values: Any) -> int:
+    return len(values._levels) if isinstance(values, _ragged.Ragged) else 0
+
+
+def _split_features(op: str, values: Any) -> _ragged.Ragged:
+    """Make the first feature dimension a ragged one."""
+    if isinstance(values, _ragged.Ragged):
+        return values.with_values(_split_features(op, values.values))
+    if values.dim() < 2:
+        raise ValueError(f"{op}: ragged_dims is more than the rows have dimensions.")
+    return _ragged.Ragged.from_lengths(values.flatten(0, 1), [values.shape[1]] * values.shape[0])
+
+
+def _join(op: str, rows: list[Any]) -> Any:
+    """Lay rows end to end. An empty row need not have the others' shape or dtype."""
+    if torch.compiler.is_compiling():
+        return concatenate(op, rows)
+    real = [number for number, row in enumerate(rows) if _ragged.count_items(op, row)] or [0]
+    first = rows[real[0]]
+    item_shape = first.shape[1:]
+    for number in real:
+        if rows[number].shape[1:] != item_shape:
+            raise ValueError(
+                f"{op}: rows may differ only in length, but row {real[0]} has shape "
+                f"{list(first.shape)} and row {number} has shape {list(rows[number].shape)}."
+            )
+    if len(real) < len(rows):
+        # Empty rows that fit stay in, so that autograd gives them their empty gradient.
+        rows = [
+            row
+            for row in rows
+            if row.shape[0] or (row.shape[1:] == item_shape and row.dtype == first.dtype)
+        ]
+    return concatenate(op, rows)
+
+
+def concatenate(op: str, parts: Sequence[Any]) -> Any:
+    """Join tensors, or batches, along their first dimension."""
+    if all(isinstance(part, Tensor) for part in parts):
+        return torch.cat(parts)  # type: ignore[arg-type]
+    if not all(isinstance(part, _ragged.Ragged) for part in parts):
+        raise TypeError(f"{op}: cannot join a Ragged and a tensor along dimension 0.")
+    values = concatenate(op, [part.values for part in parts])
+    offsets = _checks.running_sum(torch.cat([part.lengths for part in parts]))
+    longest = [part._longest for part in parts]
+    return _ragged.Ragged._trusted(values, offsets, None if None in longest else max(longest))

@@ -1,0 +1,85 @@
+"""Conversions between rows laid end to end and a padded tensor."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import Tensor
+
+from padless.ragged import _checks, _moves
+from padless.ragged._checks import Integers
+
+
+def checked_lengths(
+    op: str, padded: Tensor, lengths: Integers, batch_first: bool
+) -> tuple[Tensor, Tensor, int | None]:
+    """Check `lengths` against a padded tensor. Returns lengths, offsets and the longest length."""
+    if not isinstance(padded, Tensor):
+        raise TypeError(f"{op}: the padded batch must be a tensor, got {type(padded).__name__}.")
+    if padded.dim() < 2:
+        raise ValueError(
+            f"{op}: the padded batch must have shape {'[B, T' if batch_first else '[T, B'}, ...], "
+            f"got {list(padded.shape)}."
+        )
+    count, width = padded.shape[:2] if batch_first else (padded.shape[1], padded.shape[0])
+    lengths = _checks.as_integers(op, "lengths", lengths)
+    if lengths.shape[0] != count:
+        raise ValueError(
+            f"{op}: the padded batch has {count} rows (batch_first={batch_first}), but lengths "
+            f"has {lengths.shape[0]}."
+        )
+    return lengths, *_checks.offsets_from_lengths(op, lengths, width=width)
+
+
+def unpad(
+    op: str, padded: Tensor, lengths: Integers, batch_first: bool
+) -> tuple[Tensor, Tensor, int | None]:
+    """The real items of a padded tensor, their offsets, and the longest length."""
+    lengths, offsets, longest = checked_lengths(op, padded, lengths, batch_first)
+    total = None
+    if not torch.compiler.is_compiling():
+        # The result's size has to reach the host in any case, so it can judge the lengths too.
+        if longest is None:
+            return unpad(op, padded, lengths.cpu(), batch_first)
+        total = int(offsets[-1])
+    offsets = _moves.to_device(offsets, padded.device)
+    values = _moves.from_grid(padded, *_moves.coordinates(offsets, total), batch_first)
+    return values, offsets, longest
+
+
+def pad(
+    values: Tensor,
+    offsets: Tensor,
+    longest: int | None,
+    fill: float,
+    width: int | None,
+    batch_first: bool,
+    side: str,
+) -> Tensor:
+    op = "Ragged.to_padded"
+    if side not in ("left", "right"):
+        raise ValueError(f"{op}: padding_side must be 'left' or 'right', got {side!r}.")
+    lengths = offsets[1:] - offsets[:-1]
+    if width is None:
+        width = longest if longest is not None else _fetch_longest(lengths)
+    elif not isinstance(width, torch.SymInt) and (width := operator.index(width)) < 0:
+        raise ValueError(f"{op}: length must be at least 0, got {width}.")
+    elif longest is None or longest > width:
+        offsets, _ = _checks.offsets_from_lengths(op, lengths, width=width)
+
+    rows, steps = _moves.coordinates(offsets, values.shape[0])
+    if side == "left":
+        steps = steps + (width - lengths).index_select(0, rows)
+    if longest is None:
+        # Stay in bounds while a device's verdict on the lengths is still to come.
+        steps = steps.clamp(0, width - 1)
+    if batch_first:
+        return _moves.to_grid(values, rows, steps, (lengths.shape[0], width), fill)
+    return _moves.to_grid(values, steps, rows, (width, lengths.shape[0]), fill)
+
+
+def _fetch_longest(lengths: Tensor) -> int:
+    longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
+    torch._check(longest >= 0)
+    return longest
