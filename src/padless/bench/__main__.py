@@ -12,6 +12,7 @@ from padless.bench._report import format_table
 # Each is a module here whose `run(settings)` yields Rows.
 SUITES = [
     "dropout_add",
+    "packing",
 ]
 
 

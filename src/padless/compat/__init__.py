@@ -1,0 +1,1 @@
+"""The names, arguments and defaults of other frameworks, over the same ops."""
