@@ -18,8 +18,8 @@ RoundTrip = Callable[[ModuleType, list[Tensor], Tensor], list[Tensor]]
 
 def run(settings: Settings) -> Iterator[Row]:
     for workload in settings.chosen(SEQUENCES):
-        # torch's backward is quadratic in the length, and would take minutes on the longest.
-        if settings.workloads or workload.name != "speech":
+        # torch's backward copies the padded batch once for each row: minutes, for these two.
+        if settings.workloads or workload.name not in ("sessions", "speech"):
             yield from _rows(workload, settings)
 
 
