@@ -3,13 +3,18 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-triton lint bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest --quiet --numprocesses 2 $(ARGS)
+
+# The tests that take a back end, on the GPU kernels, through Triton's interpreter.
+test-triton: .venv/test.installed
+	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/python -m pytest --quiet --numprocesses 2 \
+		-k triton tests/ops tests/gpu $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check

@@ -1,22 +1,35 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import BACKENDS
+from support import BACKENDS, INTERPRETED
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=30,
+    max_examples=10 if INTERPRETED else 30,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
 
+if INTERPRETED:
+    import interpreter
+
+    interpreter.speed_up()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("large") and INTERPRETED:
+        pytest.skip("too slow for Triton's interpreter")
+
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
 def backend(request, monkeypatch):
-    """Runs the test on each back end at hand, with fresh tensors full of NaN."""
+    """Runs the test on each back end at hand, in exact float32, with fresh tensors full of NaN."""
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     monkeypatch.setenv("PADLESS_BACKEND", request.param.name)
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from padless._backend import backend_for
+from padless.ragged._deferred import raise_deferred
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,8 +32,10 @@ def wants_reference(tensor: Tensor) -> bool:
 
 def kernels(package: str, tensor: Tensor) -> ModuleType:
     """The `_cpu` or `_triton` module of an op's package, whichever serves `tensor`."""
-    on_triton = not tensor.is_cpu or backend_for("cpu") == "triton"
-    return _load(package, "_triton" if on_triton else "_cpu")
+    if tensor.is_cpu and backend_for("cpu") != "triton":
+        return _load(package, "_cpu")
+    raise_deferred()
+    return _load(package, "_triton")
 
 
 def define_op(

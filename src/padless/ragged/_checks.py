@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padless.ragged._deferred import check_later
+
 Integers: TypeAlias = Tensor | Sequence[int] | np.ndarray[Any, Any]
 
 
@@ -15,11 +17,14 @@ def check_contents(check: Callable[..., int | None], *args: Any) -> int | None:
 
     Every check that reads a tensor's contents goes through here. Its result is handed back only
     if the tensors were on the host already, so that no caller comes to rely on a device's reply.
+    On a GPU the check runs, and may raise, during a later call: see `_deferred`.
     """
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if all(tensor.is_cpu for tensor in tensors):
         return check(*args)
-    if not any(tensor.is_meta for tensor in tensors):
+    if all(tensor.is_cuda for tensor in tensors):
+        check_later(check, args, tensors[0].device)
+    elif not any(tensor.is_meta for tensor in tensors):
         check(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args))
     return None
 

@@ -1,0 +1,48 @@
+"""Every kernel compiles for real cards, with the arguments that its op would pass there."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import INTERPRETED
+
+import padless
+
+pytest.importorskip("triton")
+from offline import CARDS, all_kernels, pretend
+
+pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")
+
+
+def dropout_add(dtype, size):
+    x = torch.zeros(size, 3, dtype=dtype, requires_grad=True)
+    padless.dropout_add(x, x).backward(x)
+
+
+# Each takes a size that must not matter to the compiler, and between them they launch every kernel.
+# The kernels do not run, so their results hold whatever was in memory.
+CALLS = [
+    partial(dropout_add, torch.bfloat16),
+    partial(dropout_add, torch.float64),
+]
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_once_and_fits(name):
+    card = CARDS[name]
+    with pretend(card) as launches:
+        for call in CALLS:
+            call(37)
+        compiled = {launch.metadata.hash for launch in launches}
+        for call in CALLS:
+            for size in (1, 16, 600):
+                call(size)
+        unused = [kernel.function.__name__ for kernel in all_kernels() if not kernel.compiled]
+
+    assert not unused, "add a call to CALLS for each of these"
+    assert not {launch.name for launch in launches if launch.metadata.hash not in compiled}
+    for launch in launches:
+        x, y, z = launch.grid
+        assert launch.metadata.shared <= card.shared_memory
+        assert max(y, z) < 2**16
+        assert x * y * z <= card.multiprocessors or not launch.metadata.launch_cooperative_grid
