@@ -3,6 +3,8 @@
 from padless import nn
 from padless._backend import backend
 from padless.ops.dropout_add import dropout_add
+from padless.ops.embedding import embedding, embedding_bag, embedding_bags
+from padless.ops.pool import pool
 from padless.ragged import Ragged, collate
 
 __all__ = [
@@ -10,5 +12,9 @@ __all__ = [
     "backend",
     "collate",
     "dropout_add",
+    "embedding",
+    "embedding_bag",
+    "embedding_bags",
     "nn",
+    "pool",
 ]

@@ -1,0 +1,30 @@
+from typing import Any
+
+from torch import Tensor, nn
+
+from padless.ops.lookup._arguments import check_number, mode_number
+from padless.ops.lookup._call import Mode
+from padless.ops.pool import pool
+from padless.ragged import Ragged
+
+
+class Pool(nn.Module):
+    """`padless.pool` as a module.
+
+    Example:
+        >>> Pool("last")(Ragged.from_list([[1.0, 2.0], [3.0]])).tolist()
+        [2.0, 3.0]
+    """
+
+    def __init__(self, mode: Mode, *, empty: float = 0.0) -> None:
+        super().__init__()
+        mode_number("Pool", mode)
+        check_number("Pool", "empty", empty)
+        self.mode = mode
+        self.empty = empty
+
+    def forward(self, x: Ragged, weights: Ragged | Tensor | None = None) -> Any:
+        return pool(x, self.mode, empty=self.empty, weights=weights)
+
+    def extra_repr(self) -> str:
+        return f"{self.mode!r}" + (f", empty={self.empty}" if self.empty else "")

@@ -1,0 +1,100 @@
+"""From what users pass to the fields of a `Lookup`."""
+
+import math
+import operator
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.ops._checks import check_choice, check_floats, check_same_device
+from padless.ops.lookup._call import MODES, SQRTN, UNSET
+from padless.ragged import Ragged
+from padless.ragged._rows import with_same_rows
+
+
+def innermost(batch: Ragged) -> Ragged:
+    """The level of `batch` whose values are a tensor."""
+    while isinstance(batch._values, Ragged):
+        batch = batch._values
+    return batch
+
+
+def in_outer_rows(batch: Ragged | Tensor, pooled: Tensor) -> Any:
+    """`pooled`, which has a row for each innermost sequence, under `batch`'s other levels."""
+    if isinstance(batch, Ragged) and isinstance(batch._values, Ragged):
+        return batch.with_values(in_outer_rows(batch._values, pooled))
+    return pooled
+
+
+def table_shape(op: str, name: str, table: Tensor) -> tuple[int, int]:
+    shape = check_floats(op, name, table).shape
+    if len(shape) != 2:
+        raise ValueError(f"{op}: {name} must have shape [rows, width], got {list(shape)}.")
+    return shape[0], shape[1]
+
+
+def check_id_tensor(op: str, ids: object, table: Tensor) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{op}: ids must be a Ragged or a tensor, got {type(ids).__name__}.")
+    if ids.dtype != torch.int64 and ids.dtype != torch.int32:
+        raise TypeError(f"{op}: ids must be int32 or int64, got {ids.dtype}.")
+    if ids.layout != torch.strided or ids.is_nested:
+        raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got layout {ids.layout}.")
+    if not (ids.is_cpu and table.is_cpu):
+        check_same_device(op, "ids", ids, "the table", table)
+
+
+def mode_number(op: str, mode: str) -> int:
+    check_choice(op, "mode", mode, MODES)
+    return MODES[mode]
+
+
+def padding_row(op: str, padding_idx: int | None, rows: int) -> int:
+    if padding_idx is None:
+        return UNSET
+    if isinstance(padding_idx, bool) or not hasattr(padding_idx, "__index__"):
+        raise TypeError(f"{op}: padding_idx must be an integer or None, got {padding_idx!r}.")
+    row = padding_idx if isinstance(padding_idx, int) else operator.index(padding_idx)
+    if not -rows <= row < rows:
+        raise ValueError(f"{op}: padding_idx {row} is out of range for a table of {rows} rows.")
+    return row + rows if row < 0 else row
+
+
+def norm_limit(op: str, max_norm: float | None) -> float:
+    if max_norm is None:
+        return float(UNSET)
+    check_number(op, "max_norm", max_norm)
+    if not max_norm >= 0:
+        raise ValueError(f"{op}: max_norm must be at least 0, got {max_norm!r}.")
+    return float(UNSET if max_norm == math.inf else max_norm)
+
+
+def check_number(op: str, name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}.")
+
+
+def flat_weights(
+    op: str, weights: Ragged | Tensor, batch: Ragged | Tensor, mode: int, table: Tensor
+) -> Tensor:
+    """`[N]` weights, one for each item of `batch`, in the dtype that `table` is summed in."""
+    if mode > SQRTN:
+        raise ValueError(
+            f"{op}: weights need mode 'sum', 'mean' or 'sqrtn', got {list(MODES)[mode]!r}."
+        )
+    if isinstance(batch, Ragged):
+        if isinstance(weights, Ragged):
+            weights = with_same_rows(op, weights, batch).flat_values
+        shape = batch.flat_values.shape[:1]
+    else:
+        shape = batch.shape
+    flat = check_floats(op, "weights", weights)
+    if flat.shape != shape:
+        raise ValueError(
+            f"{op}: weights must have shape {list(shape)}, one for each item, "
+            f"got {list(flat.shape)}."
+        )
+    check_same_device(op, "weights", flat, "what they weigh", table)
+    return flat.flatten().to(torch.promote_types(table.dtype, torch.float32))

@@ -1,0 +1,63 @@
+"""Reducing each sequence to one vector."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from padless.ops import lookup
+from padless.ops._checks import check_floats
+from padless.ops.lookup import _arguments
+from padless.ops.lookup._call import Call, Lookup, Mode
+from padless.ragged import Ragged
+
+
+def pool(
+    x: Ragged, mode: Mode, *, empty: float = 0.0, weights: Ragged | Tensor | None = None
+) -> Any:
+    """Reduce each sequence to one item.
+
+    Args:
+        x: `B` sequences with floating-point values of shape `[N, ...]`. With two levels, the inner
+            one is pooled.
+        mode: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the square root of the length), `"max"`,
+            `"min"`, `"first"` or `"last"`. In max and min a NaN wins, and of equal values the
+            earliest gets the gradient.
+        empty: The result for an empty sequence.
+        weights: One for each item, as a Ragged like `x` or an `[N]` tensor. The mean then divides
+            by their sum and sqrtn by their norm, giving zeros if that is 0.
+
+    Returns:
+        A `[B, ...]` tensor in `x`'s dtype, accumulated in at least float32. For two levels, a
+        Ragged of the outer one.
+
+    Example:
+        >>> import torch
+        >>> x = Ragged.from_lengths(torch.tensor([[1.0], [3.0], [5.0]]), [2, 0, 1])
+        >>> pool(x, "mean").tolist()
+        [[2.0], [0.0], [5.0]]
+    """
+    if not isinstance(x, Ragged):
+        raise TypeError(
+            f"pool: x must be a Ragged, got {type(x).__name__}. "
+            "Ragged.from_padded(x, lengths) makes one from a padded tensor."
+        )
+    number = _arguments.mode_number("pool", mode)
+    _arguments.check_number("pool", "empty", empty)
+    inner = _arguments.innermost(x)
+    values = inner.values
+    if not values.is_floating_point():
+        raise TypeError(
+            f"pool: values must be floating point, got {values.dtype}. "
+            "If these are ids, use embedding_bag(ids, table) to look them up and pool them."
+        )
+    check_floats("pool", "values", values)
+    if weights is not None:
+        weights = _arguments.flat_weights("pool", weights, x, number, values)
+
+    total, *item = values.shape
+    shape = (total, math.prod(item))
+    table = values if len(item) == 1 else values.reshape(shape)
+    spec = Lookup(0, None, inner.offsets, weights, number)
+    out = lookup.run(Call("pool", [table], [shape], [spec], [False], float(empty)))
+    return _arguments.in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
