@@ -57,5 +57,9 @@ def _step(
     module: ModuleType,
 ) -> list[Tensor]:
     """The outputs, and then the gradients."""
+    for tensor in inputs:
+        tensor.grad = None
     outputs = round_trip(module, inputs, lengths)
-    return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+    # Under `autograd.grad`, each row's gradient from torch would keep a padded batch alive.
+    torch.autograd.backward(outputs, upstream)
+    return [*outputs, *(tensor.grad for tensor in inputs if tensor.grad is not None)]
