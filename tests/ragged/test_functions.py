@@ -108,7 +108,8 @@ def test_operators_work_from_either_side(name):
 
 
 def test_every_allowed_name_exists():
-    assert {op for op, _ in _functions._RULES.values()} >= set(_functions.RULES_BY_NAME)
+    found = {op for entries in _functions._RULES.values() for _, op, _ in entries}
+    assert found >= set(_functions.RULES_BY_NAME)
     assert all(hasattr(torch.Tensor, name) for name in _allowed.ELEMENTWISE_METHODS.split())
 
 

@@ -1,5 +1,7 @@
 import io
+import operator
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -59,13 +61,14 @@ def test_one_compiled_graph_serves_every_shape(module):
             )
 
 
-@pytest.mark.parametrize("module", [Block, Reshaper])
-def test_an_exported_program_serves_every_shape(module):
+@pytest.mark.parametrize(("module", "strict"), [(Block, False), (Block, True), (Reshaper, False)])
+def test_an_exported_program_serves_every_shape(module, strict):
     model = module()
     dynamic = [{0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}]
     example = random_batch([3, 0, 2, 6]), random_batch([3, 0, 2, 6])
     file = io.BytesIO()
-    torch.export.save(torch.export.export(model, example, dynamic_shapes=[dynamic, dynamic]), file)
+    exported = torch.export.export(model, example, dynamic_shapes=[dynamic, dynamic], strict=strict)
+    torch.export.save(exported, file)
     program = torch.export.load(file).module()
 
     x, y = random_batch([1, 9]), random_batch([1, 9])
@@ -93,3 +96,18 @@ def test_indexing_and_broadcasting_compile():
 
     inputs = random_batch([3, 0, 2]), torch.tensor([2, 0, -1]), torch.randn(3, 1, 4)
     assert_same(torch.compile(select, fullgraph=True, backend="eager")(*inputs), select(*inputs))
+
+
+def test_compiled_operators_keep_their_operands_in_order():
+    names = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne"
+    operators = [getattr(operator, name) for name in names.split()]
+
+    def apply(x, tensor):
+        shifted = x
+        shifted -= tensor
+        return shifted / np.float32(2), [
+            (op(x, tensor), op(tensor, x), op(2, x)) for op in operators
+        ]
+
+    inputs = Ragged.from_list([[1, 2], [], [5]]), torch.tensor([2])
+    assert_same(torch.compile(apply, fullgraph=True, backend="eager")(*inputs), apply(*inputs))

@@ -1,7 +1,8 @@
 """The torch functions that a Ragged accepts, by kind. Any other is refused.
 
 A name stands for the function of that name in `torch`, `torch.nn.functional`, `torch.special`,
-`torch.linalg` and `torch.Tensor`, wherever there is one.
+`torch.linalg`, `torch.Tensor` and `operator`, wherever there is one. The last two are the forms in
+which operators arrive when a tensor takes part, or from the compiler.
 """
 
 # Each output element depends on the matching input elements alone.
@@ -22,6 +23,7 @@ ELEMENTWISE = """
     clone detach zeros_like ones_like full_like empty_like rand_like randn_like randint_like
     __add__ __sub__ __mul__ __truediv__ __floordiv__ __mod__ __pow__ __and__ __or__ __xor__
     __lshift__ __rshift__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    __rsub__ __rdiv__ __rfloordiv__ __rmod__ __rpow__ __rlshift__ __rrshift__
 """
 
 # Elementwise too, but only ever called as methods.

@@ -7,9 +7,11 @@ mean the same for the batch and for its flat values, so rules pass those on.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,15 +33,15 @@ _ADVICE = (
 
 
 def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if func not in _RULES:
-        raise TypeError(
-            f"{getattr(func, '__name__', func)} does not take a Ragged, because it is not known "
-            f"to keep rows apart. {_ADVICE}"
-        )
-    op, rule = _RULES[func]
-    if kwargs.get("out") is not None:
-        raise TypeError(f"{op}: out= cannot be used with a Ragged. Use the result instead.")
-    return rule(op, func, args, kwargs)
+    name = getattr(func, "__name__", "This function")
+    for allowed, op, rule in _RULES.get(name, ()):
+        if func is allowed:
+            if kwargs.get("out") is not None:
+                raise TypeError(f"{op}: out= cannot be used with a Ragged. Use the result instead.")
+            return rule(op, func, args, kwargs)
+    raise TypeError(
+        f"{name} does not take a Ragged, because it is not known to keep rows apart. {_ADVICE}"
+    )
 
 
 def elementwise(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -67,6 +69,8 @@ def _operand(op: str, batch: _ragged.Ragged, arg: Any) -> Any:
     """`arg`, as it broadcasts against the flat values of `batch`."""
     if isinstance(arg, _ragged.Ragged):
         return arg.flat_values
+    if isinstance(arg, np.ndarray):
+        arg = torch.as_tensor(arg.copy(), device=batch.device)
     if not isinstance(arg, Tensor):
         return arg
     flat, levels = batch.flat_values, batch._levels
@@ -266,11 +270,25 @@ def _rules_by_name() -> dict[str, Rule]:
 
 
 RULES_BY_NAME = _rules_by_name()
-_RULES: dict[Function, tuple[str, Rule]] = {
-    getattr(namespace, name): (name, rule)
-    for name, rule in RULES_BY_NAME.items()
-    for namespace in (torch, functional, torch.special, torch.linalg, Tensor)
-    if name in dir(namespace)
-}
-# Not by name, because torch.embedding takes its arguments in the other order.
-_RULES[functional.embedding] = ("embedding", _on_input)
+
+
+def _rules_by_function() -> dict[str, list[tuple[Function, str, Rule]]]:
+    """Each allowed function with its public name and its rule, under its `__name__`.
+
+    Strings are the keys because the compiler cannot hash every kind of function.
+    """
+    entries: list[tuple[Function, str, Rule]] = [
+        (getattr(namespace, name), name, RULES_BY_NAME[name])
+        for namespace in (torch, functional, torch.special, torch.linalg, Tensor, operator)
+        for name in dir(namespace)
+        if name in RULES_BY_NAME
+    ]
+    # Not by name, because torch.embedding takes its arguments in the other order.
+    entries.append((functional.embedding, "embedding", _on_input))
+    rules: dict[str, list[tuple[Function, str, Rule]]] = {}
+    for entry in entries:
+        rules.setdefault(entry[0].__name__, []).append(entry)
+    return rules
+
+
+_RULES = _rules_by_function()

@@ -12,7 +12,11 @@ from torch import Tensor
 
 def take(source: Tensor, index: Tensor) -> Tensor:
     """`source[index]`."""
-    if source.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        if torch.fx.experimental.symbolic_shapes.statically_known_true(source.shape[0] == 0):
+            # Inductor cannot index an empty tensor, even with an index that will be empty.
+            source = torch.cat([source, source.new_zeros(1, *source.shape[1:])])
+    elif source.requires_grad and torch.is_grad_enabled():
         return _Take.apply(source, index)
     return source.index_select(0, index)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from padless.ragged import _allowed, _functions
 
-_OPERANDS = (int, float, complex, Tensor, np.generic, torch.SymInt, torch.SymFloat)
+_OPERANDS = (int, float, complex, Tensor, np.ndarray, np.generic, torch.SymInt, torch.SymFloat)
 
 
 def _unary(func: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -26,9 +26,7 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     func = getattr(operator, f"__{op}__")
 
     def method(self: Any, other: Any) -> Any:
-        if isinstance(other, np.ndarray):
-            other = torch.tensor(other.copy(), device=self.device)
-        elif not isinstance(other, (Operators, *_OPERANDS)):
+        if not isinstance(other, (Operators, *_OPERANDS)):
             return NotImplemented
         return _functions.elementwise(op, func, (other, self) if reflected else (self, other), {})
 
