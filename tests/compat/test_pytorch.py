@@ -73,9 +73,14 @@ def test_padding_and_unpadding_a_list(lengths, features, batch_first, side):
 
 @pytest.mark.parametrize("first", [torch.int32, torch.bool, torch.bfloat16])
 def test_the_first_row_sets_the_dtype(first):
-    rows = [torch.ones(2, dtype=first), torch.ones(1)]
+    rows = [torch.ones(2, dtype=first), torch.ones(1, requires_grad=True)]
     assert_close(compat.pad_sequence(iter(rows)), rnn.pad_sequence(rows))
     assert_close(compat.pack_sequence(rows), rnn.pack_sequence(rows))
+
+
+def test_rows_without_gradients_are_padded_alike():
+    rows = [torch.tensor([1]), torch.tensor([2, 3])]
+    assert compat.pad_sequence(iter(rows), True, -1, "left").tolist() == [[-1, 1], [2, 3]]
 
 
 def test_unpacked_rows_can_be_changed_in_place():

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from torch import Tensor
+from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from padless.ragged import Ragged, _lists, _padded
@@ -97,7 +98,13 @@ def pad_sequence(
     padding_side: Literal["left", "right"] = "right",
 ) -> Tensor:
     """Pad `[length, ...]` tensors into `[T, B, ...]`, or `[B, T, ...]` if `batch_first`."""
-    batch = _from_sequences("pad_sequence", sequences)
+    rows = list(sequences)
+    if rows and all(
+        isinstance(row, Tensor) and row.is_cpu and not row.requires_grad for row in rows
+    ):
+        # torch copies row by row. That is slow on a GPU and to differentiate, and fastest here.
+        return rnn.pad_sequence(rows, batch_first, padding_value, padding_side)
+    batch = _from_sequences("pad_sequence", rows)
     return batch.to_padded(padding_value, batch_first=batch_first, padding_side=padding_side)
 
 
