@@ -7,6 +7,8 @@
 namespace padless {
 
 void bind_dropout_add(nb::module_& m);
+void bind_peak(nb::module_& m);
+void bind_recurrent(nb::module_& m);
 void bind_scratch(nb::module_& m);
 
 // The builds that this CPU can run, slowest first.
@@ -36,5 +38,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
 
   m.def("builds", builds);
   bind_dropout_add(m);
+  bind_peak(m);
+  bind_recurrent(m);
   bind_scratch(m);
 }

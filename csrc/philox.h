@@ -32,8 +32,7 @@ class Philox {
     Pairs start = ramp + (splat(first) & repeat(~uint64_t{0}, 0));
     for (int n = 0; n < N; ++n) state[n] = start + repeat(n * kCounters, 0);
     for (const Pairs& key : keys_) {
-#pragma GCC unroll 8
-      for (Pairs& s : state) {
+      PADLESS_UNROLL for (Pairs& s : state) {
         Pairs products = multiply_low_words(s, repeat(0xD2511F53, 0xCD9E8D57));
         s = reverse_words(products, std::make_index_sequence<4 * kCounters>{}) ^ (s >> 32) ^ key;
       }

@@ -11,6 +11,7 @@
 #endif
 
 #define PADLESS_INLINE inline __attribute__((always_inline))
+#define PADLESS_UNROLL _Pragma("GCC unroll 32")  // so that arrays of vectors stay in registers
 
 namespace padless {
 
@@ -131,7 +132,7 @@ PADLESS_INLINE V load_lanes(const T* p, int64_t n) {
   if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi8(bytes, p);
   if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi8(bytes, p);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) >= 4) {
+  if constexpr (sizeof(V) == 32 && sizeof(T) >= 4) {
     auto mask = Vec<int32_t>{0, 4, 8, 12, 16, 20, 24, 28} < int32_t(n * sizeof(T));
     return (V)_mm256_maskload_ps((const float*)p, (__m256i)mask);
   }
@@ -152,7 +153,7 @@ PADLESS_INLINE void store_lanes(T* p, V v, int64_t n) {
   if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(p, bytes, (__m512i)v);
   if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(p, bytes, (__m256i)v);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) >= 4) {
+  if constexpr (sizeof(V) == 32 && sizeof(T) >= 4) {
     auto mask = Vec<int32_t>{0, 4, 8, 12, 16, 20, 24, 28} < int32_t(n * sizeof(T));
     return _mm256_maskstore_ps((float*)p, (__m256i)mask, (__m256)v);
   }

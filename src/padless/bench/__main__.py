@@ -11,6 +11,7 @@ from padless.bench._report import format_table
 
 # Each is a module here whose `run(settings)` yields Rows.
 SUITES = [
+    "recurrent",
     "dropout_add",
     "packing",
 ]

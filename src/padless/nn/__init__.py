@@ -3,10 +3,16 @@
 from padless.nn._dropout_add import DropoutAdd
 from padless.nn._embedding import Embedding, EmbeddingBag
 from padless.nn._pool import Pool
+from padless.nn._recurrent import GRU, LSTM
+from padless.nn._recurrent_cells import GRUCell, LSTMCell
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "DropoutAdd",
     "Embedding",
     "EmbeddingBag",
+    "GRUCell",
+    "LSTMCell",
     "Pool",
 ]

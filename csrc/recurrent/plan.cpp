@@ -1,0 +1,95 @@
+#include "plan.h"
+
+namespace padless::recurrent {
+namespace {
+
+// Rough costs in cycles. They only have to rank the choices.
+constexpr double kThreadStart = 8000;
+constexpr double kMeeting = 600;
+constexpr double kSharedLine = 12;      // reading a cache line that another core has just written
+constexpr double kGateArithmetic = 40;  // for one vector of units
+constexpr double kL2Bytes = 600e3;      // of weights that stay in the L2 cache from step to step
+constexpr double kL2BytesPerCycle = 100, kL3BytesPerCycle = 32;
+
+// Below this many tokens, packing the weights costs more than it saves.
+constexpr int64_t kTokensToPack = 12;
+
+struct Costs {
+  double token, step;
+};
+
+Costs costs(const Layer& layer, int members, int passes) {
+  double vectors = Share::widest(layer.hidden, members) / kWidth;
+  double products = vectors * layer.gates() * (layer.inputs + layer.hidden) / 2 * passes;
+  double bytes = vectors * kVectorBytes * layer.gates() * layer.hidden;
+  Costs costs{products + vectors * kGateArithmetic,
+              bytes / (bytes < kL2Bytes ? kL2BytesPerCycle : kL3BytesPerCycle)};
+  if (members > 1) {
+    costs.token += kSharedLine * passes * passes * (layer.inputs + layer.hidden) / 16;
+    costs.step += kMeeting;
+  }
+  return costs;
+}
+
+// Cuts the sequences into at most `teams` runs of nearly equal cost. Returns the greatest cost.
+double cut(std::span<const Sequence> sequences, int64_t tokens, Costs costs, int teams,
+           std::vector<int64_t>& bounds) {
+  auto fits = [&](double most) {
+    bounds.assign(1, 0);
+    double cost = 0;
+    for (int64_t b = 0; b < std::ssize(sequences); ++b) {
+      double length = sequences[b].length;
+      if (b > 0 && length > 0 && cost + length * costs.token > most) {
+        if (std::ssize(bounds) == teams) return false;
+        bounds.push_back(b);
+        cost = 0;
+      }
+      bool leads_block = (b - bounds.back()) % kBlockSequences == 0;
+      cost += length * (costs.token + (leads_block ? costs.step : 0));
+    }
+    bounds.push_back(sequences.size());
+    return true;
+  };
+  double both = costs.token + costs.step;
+  double low = std::max(sequences[0].length * both, tokens * costs.token / teams);
+  double high = tokens * both + 1;
+  while (high - low > 0.004 * high) {
+    double middle = (low + high) / 2;
+    (fits(middle) ? high : low) = middle;
+  }
+  fits(high);
+  return high;
+}
+
+}  // namespace
+
+Plan::Plan(const Layer& layer, int threads, int passes)
+    : bounds{0, layer.batch.size()},
+      pack(layer.batch.tokens() >= kTokensToPack),
+      chunk_tokens(std::min<int64_t>(kChunkTokens, layer.batch.tokens())),
+      block_sequences(std::min<int64_t>(kBlockSequences, layer.batch.size())) {
+  const int64_t tokens = layer.batch.tokens();
+  if (tokens == 0) return;
+  const auto sequences = layer.batch.sequences();
+  // Whatever the tokens, each thread passes over its share of the weights a few more times: to
+  // pack them, and to sum their gradients. That is worth about this many steps.
+  const int64_t setup = (pack ? 6 : 1) * passes;
+  const Costs alone = costs(layer, 1, passes);
+  double best = tokens * alone.token + (sequences[0].length + setup) * alone.step;
+  threads = std::min<double>(threads, best / kThreadStart);
+
+  std::vector<int64_t> candidate;
+  for (int m = 1; threads > 1 && m <= std::min<int64_t>(threads, ceil_div(layer.hidden, kWidth));
+       ++m) {
+    const Costs shared = costs(layer, m, passes);
+    double time =
+        kThreadStart + setup * shared.step + cut(sequences, tokens, shared, threads / m, candidate);
+    if (time < best) {
+      best = time;
+      members = m;
+      bounds = candidate;
+    }
+  }
+}
+
+}  // namespace padless::recurrent

@@ -1,0 +1,89 @@
+"""The ways to run a torch LSTM or GRU over sequences of different lengths without padless."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from padless.bench._harness import Call
+
+BUCKET_COUNTS = (2, 4, 8, 16)
+
+
+def step(
+    module: nn.Module, run: Callable[[], Sequence[Tensor]], inputs: list[Tensor], train: bool
+) -> Call:
+    """`run` without autograd, or with a backward pass to `inputs` and the weights."""
+    if not train:
+        return torch.no_grad()(run)
+    leaves = [*(x.requires_grad_() for x in inputs), *module.parameters()]
+    with torch.no_grad():
+        upstream = [torch.randn_like(output) for output in run()]
+    return lambda: torch.autograd.grad(run(), leaves, upstream)
+
+
+def packed(module: nn.Module, rows: Sequence[Tensor], train: bool) -> Call:
+    batch = rnn.pack_sequence(list(rows), enforce_sorted=False)
+    return step(module, lambda: [module(batch)[0].data], [batch.data], train)
+
+
+def bucketed(module: nn.Module, rows: Sequence[Tensor], train: bool, buckets: int) -> Call:
+    """Sort by length and pad each of `buckets` groups. One bucket is plain padding."""
+    rows = sorted(rows, key=len)
+    size = -(-len(rows) // buckets)
+    groups = [rnn.pad_sequence(rows[i : i + size]) for i in range(0, len(rows), size)]
+    return step(module, lambda: [module(group)[0] for group in groups], groups, train)
+
+
+def has_onnx_runtime() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
+
+
+def onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any]]:
+    """One layer as ONNX's own operator. `feed` holds some of x, lengths, h0 and c0."""
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    lstm = module.mode == "LSTM"
+    order = [0, 3, 1, 2] if lstm else [1, 0, 2]  # ONNX has i, o, f, c and z, r, n
+
+    def reordered(*names: str) -> Any:
+        parts = [getattr(module, name).detach().chunk(len(order)) for name in names]
+        return torch.cat([part[gate] for part in parts for gate in order])[None].numpy()
+
+    weights = {
+        "w": reordered("weight_ih_l0"),
+        "r": reordered("weight_hh_l0"),
+        "b": reordered("bias_ih_l0", "bias_hh_l0"),
+    }
+    arrays = {name: tensor.detach().numpy() for name, tensor in feed.items()}
+    optional = ["lengths", "h0", "c0"] if lstm else ["lengths", "h0"]
+    outputs = ["y", "h", "c"] if lstm else ["y", "h"]
+    options: dict[str, Any] = {} if lstm else {"linear_before_reset": 1}
+    node = helper.make_node(
+        module.mode,
+        ["x", *weights, *(name if name in feed else "" for name in optional)],
+        outputs,
+        hidden_size=module.hidden_size,
+        **options,
+    )
+    graph = helper.make_graph(
+        [node],
+        "peer",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in arrays.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise go on spinning while the next contender is timed.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return lambda: session.run(outputs, arrays)

@@ -1,0 +1,89 @@
+"""One LSTM or GRU layer beside torch's, packed, padded and bucketed, and ONNX Runtime's.
+
+Sorting, packing and padding are done before the clock starts, which favours the peers.
+"""
+
+import time
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import rnn
+
+import padless
+from padless._backend import native
+from padless.bench import _recurrent_peers as peers
+from padless.bench._harness import Row, Settings, check_agreement, race
+from padless.bench._workloads import SEQUENCES, Sequences
+
+CELLS = ("LSTM", "GRU")
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for train, workload, cell in product((True, False), settings.chosen(SEQUENCES), CELLS):
+        yield _row(workload, cell, train, settings)
+
+
+def twins(cell: str, inputs: int, hidden: int, settings: Settings) -> tuple[Any, Any]:
+    """padless's module and torch's, with the same weights."""
+    ours, theirs = (
+        getattr(library.nn, cell)(inputs, hidden, device=settings.device, dtype=settings.dtype)
+        for library in (padless, torch)
+    )
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def random_batch(workload: Sequences, settings: Settings) -> padless.Ragged:
+    values = torch.randn(int(workload.lengths.sum()), workload.inputs, dtype=settings.dtype)
+    return padless.Ragged.from_lengths(values, workload.lengths).to(settings.device)
+
+
+def _row(workload: Sequences, cell: str, train: bool, settings: Settings) -> Row:
+    ours, theirs = twins(cell, workload.inputs, workload.hidden, settings)
+    batch = random_batch(workload, settings)
+    rows: list[Tensor] = [row for row in batch.values.split(workload.lengths.tolist()) if len(row)]
+    name = f"{workload.name} {cell}"
+    with torch.no_grad():
+        expected = rnn.unpack_sequence(theirs(rnn.pack_sequence(rows, enforce_sorted=False))[0])
+        check_agreement(name, ours(batch)[0].values, torch.cat(expected))
+
+    on_cpu = settings.device.type == "cpu"
+    buckets = {
+        f"{count} buckets": peers.bucketed(theirs, rows, train, count)
+        for count in (peers.BUCKET_COUNTS if on_cpu else ())
+    }
+    calls = {
+        "packed": peers.packed(theirs, rows, train),
+        "padded": peers.bucketed(theirs, rows, train, 1),
+        **buckets,
+    }
+    notes = {}
+    if on_cpu and not train and settings.dtype == torch.float32:
+        if peers.has_onnx_runtime():
+            lengths = torch.tensor([len(row) for row in rows], dtype=torch.int32)
+            feed = {"x": rnn.pad_sequence(rows), "lengths": lengths}
+            calls["ONNX Runtime"] = peers.onnx_runtime(theirs, feed)
+        else:
+            notes["ONNX Runtime"] = "skipped: not installed"
+    call = peers.step(ours, lambda: [ours(batch)[0].values], [batch.values], train)
+    ms = race({"padless": call, **calls}, settings)
+    if buckets:
+        ms["bucketed"] = min(ms.pop(name) for name in buckets)
+
+    weights = ours.weight_ih_l0.numel() + ours.weight_hh_l0.numel()
+    operations = (6 if train else 2) * weights * batch.values.shape[0]
+    limit = operations / _peak_rate() * 1e3 if on_cpu else None
+    return Row(f"Recurrent layers, {'training' if train else 'inference'}", name, ms, limit, notes)
+
+
+def _peak_rate() -> float:
+    """Float32 operations a second at best, measured now: the clock speed drifts."""
+    rates = []
+    for _ in range(5):
+        start = time.perf_counter()
+        operations = native().spin_multiply_adds(2_000_000, torch.get_num_threads())
+        rates.append(operations / (time.perf_counter() - start))
+    return max(rates)

@@ -1,0 +1,63 @@
+"""Checks that the recurrent layers and cells share."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless._backend import warn_once
+from padless.ops._checks import check_floats, check_same_device
+
+
+def check_lstm_options(op: str, cell_clip: float | None, forget_bias: float) -> None:
+    if cell_clip is not None and not (isinstance(cell_clip, Real) and cell_clip > 0):
+        raise ValueError(f"{op}: cell_clip must be a positive number or None, got {cell_clip!r}.")
+    if not isinstance(forget_bias, Real) or not math.isfinite(forget_bias):
+        raise ValueError(f"{op}: forget_bias must be a finite number, got {forget_bias!r}.")
+
+
+def check_input(op: str, x: Tensor, input_size: int) -> None:
+    if x.shape[-1] != input_size:
+        raise ValueError(
+            f"{op}: input must have {input_size} features (input_size), got {x.shape[-1]}."
+        )
+
+
+def check_companion(op: str, name: str, value: Any, shape: Sequence[int], x: Tensor) -> Tensor:
+    """Return a weight or an initial state, once it has this shape and suits the input `x`."""
+    alike = isinstance(value, Tensor) and value.dtype == x.dtype and value.device == x.device
+    if alike and value.shape == shape:
+        return value
+    check_same_device(op, name, check_floats(op, name, value), "input", x)
+    if value.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(value.shape)}.")
+    if torch.float64 in (value.dtype, x.dtype) or not torch.is_autocast_enabled(x.device.type):
+        raise ValueError(
+            f"{op}: input is {x.dtype} but {name} is {value.dtype}. Convert one with .to()."
+        )
+    return value
+
+
+def read_state(
+    op: str, hx: Any, shapes: Sequence[tuple[int, ...]], x: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """`h0` and `c0`, from a GRU's tensor (one shape) or an LSTM's pair (two)."""
+    if hx is None:
+        return None, None
+    if len(shapes) == 1:
+        return check_companion(op, "hx", hx, shapes[0], x), None
+    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
+        size = f" of {len(hx)}" if isinstance(hx, (tuple, list)) else ""
+        raise TypeError(f"{op}: hx must be a pair (h0, c0), got a {type(hx).__name__}{size}.")
+    return (
+        check_companion(op, "hx[0]", hx[0], shapes[0], x),
+        check_companion(op, "hx[1]", hx[1], shapes[1], x),
+    )
+
+
+def warn_unfused(op: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warn_once(f"padless has no fused {op} kernel for {reason}, and uses plain PyTorch.")

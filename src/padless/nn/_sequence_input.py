@@ -1,0 +1,125 @@
+"""What a recurrent module is called with, checked and described the same way for every kind."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from padless.ops._checks import check_floats, check_same_device
+from padless.ops.recurrent._layer import Layout
+from padless.ragged import Ragged
+from padless.ragged._checks import Integers, as_integers, offsets_from_lengths
+from padless.ragged._rows import with_same_rows
+
+
+class SequenceInput(NamedTuple):
+    """The fields mean what they do in `Layer`."""
+
+    x: Tensor
+    index: Tensor | None  # type: ignore[assignment]  # hides tuple.index
+    layout: Layout
+    batch: int
+    longest: int
+
+
+def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool) -> SequenceInput:
+    if isinstance(input, Tensor):
+        return _read_padded(op, check_floats(op, "input", input), lengths, batch_first)
+    if not isinstance(input, (Ragged, PackedSequence)):
+        raise TypeError(
+            f"{op}: input must be a Ragged, a PackedSequence or a tensor, "
+            f"got {type(input).__name__}."
+        )
+    if lengths is not None:
+        raise ValueError(
+            f"{op}: lengths is for padded input, but got a {type(input).__name__}, "
+            "which carries its own."
+        )
+    values = input.values if isinstance(input, Ragged) else input.data
+    if isinstance(values, Ragged):
+        raise ValueError(
+            f"{op}: input has more than one ragged level. Pool the inner one first, "
+            "or run over input.values."
+        )
+    if check_floats(op, "input", values).dim() != 2:
+        raise ValueError(
+            f"{op}: input must hold values of shape [N, input_size], got {list(values.shape)}."
+        )
+    if isinstance(input, Ragged):
+        offsets, longest = input.offsets, input._longest
+        batch = offsets.shape[0] - 1
+        return SequenceInput(values, offsets, "ragged", batch, -1 if longest is None else longest)
+    sizes = as_integers(op, "input.batch_sizes", input.batch_sizes)
+    if input.sorted_indices is not None:
+        batch = input.sorted_indices.shape[0]
+    else:
+        batch = max(int(sizes[0]), 0) if sizes.shape[0] else 0
+    return SequenceInput(values, sizes, "packed", batch, sizes.shape[0])
+
+
+def like_input(input: Any, values: Tensor) -> Any:
+    """Per-token `values` as the same kind of batch as `input`."""
+    if isinstance(input, Tensor):
+        return values if input.dim() == 3 else values.squeeze(1)
+    if isinstance(input, Ragged):
+        return input.with_values(values)
+    return PackedSequence(values, *input[1:])
+
+
+def read_resets(op: str, resets: Any, input: Any, x: Tensor) -> Tensor:
+    """One flag for each row of `x`, from a batch laid out like `input` or from bare flags."""
+    if isinstance(resets, Ragged) and isinstance(input, Ragged):
+        with_same_rows(f"{op}: resets", input, resets)
+        resets = resets.values
+    elif isinstance(resets, PackedSequence) and isinstance(input, PackedSequence):
+        _check_same_packing(op, resets, input)
+        resets = resets.data
+    if not isinstance(resets, Tensor):
+        raise TypeError(
+            f"{op}: resets must be a tensor or the same kind as input, got {type(resets).__name__}."
+        )
+    if resets.is_floating_point() or resets.is_complex():
+        raise TypeError(f"{op}: resets must be booleans, got {resets.dtype}. Use resets.bool().")
+    steps = input.shape[:-1] if isinstance(input, Tensor) else x.shape[:-1]
+    if resets.shape != steps:
+        raise ValueError(
+            f"{op}: resets must hold one flag a step, shape {list(steps)}, "
+            f"got {list(resets.shape)}."
+        )
+    check_same_device(op, "resets", resets, "input", x)
+    return resets.bool().reshape(x.shape[:-1])
+
+
+def _read_padded(op: str, x: Tensor, lengths: Integers | None, batch_first: bool) -> SequenceInput:
+    shape = x.shape
+    if len(shape) == 2:
+        x, batch_first, width, batch = x.unsqueeze(1), False, shape[0], 1
+    elif len(shape) == 3:
+        width, batch = (shape[1], shape[0]) if batch_first else (shape[0], shape[1])
+    else:
+        raise ValueError(f"{op}: input must have 2 or 3 dimensions, got shape {list(shape)}.")
+    layout: Layout = "batch_first" if batch_first else "time_major"
+    if lengths is None:
+        return SequenceInput(x, None, layout, batch, width)
+
+    lengths = as_integers(op, "lengths", lengths)
+    if lengths.shape[0] != batch:
+        raise ValueError(
+            f"{op}: lengths must hold one length for each of the {batch} rows, got "
+            f"{lengths.shape[0]}, so row {min(lengths.shape[0], batch)} has no match."
+        )
+    longest = None
+    if lengths.device != x.device or x.is_cpu:  # a GPU kernel checks those that only it can read
+        _, longest = offsets_from_lengths(op, lengths, width=width)
+        lengths = lengths.to(x.device, non_blocking=lengths.is_cpu)
+    return SequenceInput(x, lengths, layout, batch, width if longest is None else longest)
+
+
+def _check_same_packing(op: str, resets: PackedSequence, input: PackedSequence) -> None:
+    for name in ("batch_sizes", "sorted_indices"):
+        ours, theirs = getattr(resets, name), getattr(input, name)
+        if ours is not theirs and (ours is None or theirs is None or not torch.equal(ours, theirs)):
+            raise ValueError(
+                f"{op}: resets must be packed as input is, but its {name} are {ours}, not {theirs}."
+            )
