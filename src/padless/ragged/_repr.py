@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from padless.ragged import _ragged
 
 # Longer dimensions show this many entries at each end.
 _EDGE = 3
-_LINE = 100
+_LINE = 70
 
 
 def describe(batch: _ragged.Ragged) -> str:
@@ -27,27 +28,23 @@ def describe(batch: _ragged.Ragged) -> str:
     if flat.requires_grad:
         details.append("requires_grad=True")
     try:
-        rows = _entries(batch)
+        rows = _format(batch, indent=len("Ragged("))
     except RuntimeError:
         # Meta tensors, and those of a trace or a torch.func transform, have no data to show.
-        rows = ["..."]
-    suffix = ", ".join(details)
-    text = f"Ragged([{', '.join(rows)}], {suffix})"
-    if len(text) <= _LINE:
-        return text
-    return "Ragged([" + ",\n        ".join(rows) + f"], {suffix})"
+        rows = "[...]"
+    return f"Ragged({rows}, {', '.join(details)})"
 
 
-def _entries(values: Any) -> list[str]:
-    count = len(values)
-    if count <= 2 * _EDGE + 1:
-        return [_format(values[at]) for at in range(count)]
-    head, tail = range(_EDGE), range(count - _EDGE, count)
-    return [*(_format(values[at]) for at in head), "...", *(_format(values[at]) for at in tail)]
-
-
-def _format(value: Any) -> str:
-    if value.dim() > 0:
-        return f"[{', '.join(_entries(value))}]"
-    number = value.item()
-    return repr(float(f"{number:.4g}")) if isinstance(number, float) else repr(number)
+def _format(value: Any, indent: int) -> str:
+    if value.dim() == 0:
+        number = value.item()
+        return repr(float(f"{number:.4g}")) if isinstance(number, float) else repr(number)
+    count = len(value)
+    shown: Sequence[int | None] = range(count)
+    if count > 2 * _EDGE + 1:
+        shown = [*range(_EDGE), None, *range(count - _EDGE, count)]
+    entries = ["..." if at is None else _format(value[at], indent + 1) for at in shown]
+    line = ", ".join(entries)
+    if value.dim() > 1 and len(line) > _LINE:
+        line = (",\n" + " " * (indent + 1)).join(entries)
+    return f"[{line}]"
