@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.ragged._deferred import check_later
+from padless.ragged._deferred import check_later, raise_deferred
 
 Integers: TypeAlias = Tensor | Sequence[int] | np.ndarray[Any, Any]
 
@@ -27,6 +27,12 @@ def check_contents(check: Callable[..., int | None], *args: Any) -> int | None:
     elif not any(tensor.is_meta for tensor in tensors):
         check(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args))
     return None
+
+
+def await_checks(offsets: Tensor) -> None:
+    """Hear the verdict on offsets that lie on a GPU, before trusting them as positions."""
+    if offsets.is_cuda and not torch.compiler.is_compiling():
+        raise_deferred(wait=True)
 
 
 def as_integers(op: str, name: str, data: Integers) -> Tensor:
@@ -135,6 +141,7 @@ def _checked_indices(op: str, rows: Tensor, count: int) -> Tensor:
 
 
 def _step_positions(op: str, offsets: Tensor, step: int) -> Tensor:
+    await_checks(offsets)
     lengths = offsets.diff()
     short = lengths <= (step if step >= 0 else -step - 1)
     if short.any():

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from padless.ragged import _allowed, _lists, _ragged
+from padless.ragged import _allowed, _lists, _moves, _ragged
 from padless.ragged._rows import with_same_rows
 
 Function: TypeAlias = Callable[..., Any]
@@ -92,7 +92,7 @@ def _operand(op: str, batch: _ragged.Ragged, arg: Any) -> Any:
 
 def _repeat_by_row(batch: _ragged.Ragged, per_row: Tensor) -> Tensor:
     values = batch.values
-    rows = torch.repeat_interleave(batch.lengths, output_size=_ragged.count_items("", values))
+    rows = _moves.row_of_each_item(batch.offsets, _ragged.count_items("Ragged", values))
     per_item = per_row.index_select(0, rows)
     return _repeat_by_row(values, per_item) if isinstance(values, _ragged.Ragged) else per_item
 

@@ -92,6 +92,7 @@ def _take(values: Any, index: Tensor, distinct: bool) -> Any:
 
 def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool) -> Any:
     """A batch whose row `b` has `lengths[b]` items of `values`, from `starts[b]` by `step`."""
+    _checks.await_checks(starts)
     offsets = _checks.running_sum(lengths)
     total = longest = None
     if not torch.compiler.is_compiling():
@@ -108,6 +109,7 @@ def _one_row(batch: _ragged.Ragged, row: int) -> Any:
     if not -count <= row < count:
         raise IndexError(f"{_OP}: row {row} is out of range for a batch of {count} rows.")
     row = row + count if row < 0 else row
+    _checks.await_checks(batch.offsets)
     return _between(batch.values, *batch.offsets[row : row + 2].tolist())
 
 
@@ -129,6 +131,7 @@ def _slice_rows(batch: _ragged.Ragged, rows: slice) -> _ragged.Ragged:
         return batch
     start, stop, step = rows.indices(batch.offsets.shape[0] - 1)
     if step == 1:
+        _checks.await_checks(batch.offsets)
         return _between(batch, start, max(start, stop))
     count = len(range(start, stop, step))
     return _gather_rows(batch, start + step * torch.arange(count, device=batch.device), True)
@@ -195,6 +198,7 @@ def _filter(batch: _ragged.Ragged, mask: _ragged.Ragged) -> _ragged.Ragged:
         if not isinstance(batch.values, _ragged.Ragged):
             raise IndexError(f"{_OP}: the mask has more ragged dimensions than the batch.")
         return batch.with_values(_filter(batch.values, mask.values))
+    _checks.await_checks(batch.offsets)
     offsets = _checks.running_sum(mask.values).index_select(0, batch.offsets)
     kept = _take(batch.values, mask.values.nonzero().squeeze(1), True)
     return _ragged.Ragged._trusted(kept, offsets)

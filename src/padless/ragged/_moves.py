@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless.ragged._checks import await_checks
+
 
 def take(source: Tensor, index: Tensor) -> Tensor:
     """`source[index]`."""
@@ -58,12 +60,23 @@ class _Take(torch.autograd.Function):
         return take(tangent, *ctx.saved_tensors)
 
 
+def row_of_each_item(offsets: Tensor, total: int | None = None) -> Tensor:
+    if total is None or offsets.is_cpu:
+        return torch.repeat_interleave(offsets[1:] - offsets[:-1], output_size=total)
+    return search_rows(offsets, total)
+
+
+def search_rows(offsets: Tensor, total: int) -> Tensor:
+    """Slower on a CPU, but it names real rows even if the offsets later fail their check."""
+    return torch.searchsorted(offsets[1:-1], torch.arange(total, device=offsets.device), right=True)
+
+
 def coordinates(offsets: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
     """For each item, its row and its step within that row.
 
     Passing `total`, the last offset, saves a wait for the device.
     """
-    rows = torch.repeat_interleave(offsets[1:] - offsets[:-1], output_size=total)
+    rows = row_of_each_item(offsets, total)
     items = torch.arange(rows.shape[0], device=offsets.device)
     return rows, items - offsets.index_select(0, rows)
 
@@ -89,6 +102,7 @@ def to_device(index: Tensor, device: torch.device, non_blocking: bool = False) -
     """Move offsets or indices, without waiting for the work that is queued on a GPU."""
     if index.device == device:
         return index
+    await_checks(index)
     if not (index.is_cpu and device.type == "cuda") or torch.compiler.is_compiling():
         return index.to(device)
     # Pageable memory is staged before the call returns, so later writes cannot reach the copy.

@@ -80,6 +80,7 @@ def pad(
 
 
 def _fetch_longest(lengths: Tensor) -> int:
+    _checks.await_checks(lengths)
     longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
     torch._check(longest >= 0)
     return longest

@@ -306,6 +306,7 @@ class Ragged(Operators):
         """Copy into the PackedSequence that torch would build. No row may be empty."""
         op = "Ragged.to_packed"
         values = self._tensor_values(op)
+        _checks.await_checks(self._offsets)
         packing = Packing.plan(op, self.lengths, values.device, enforce_sorted=False)
         return packing.pack(values, self._offsets)
 
@@ -318,7 +319,7 @@ class Ragged(Operators):
 
     def to_arrow(self) -> Any:
         """Copy into an Arrow large list array. Features become lists of fixed size."""
-        return _arrow.to_arrow(self)
+        return _arrow.to_arrow(self.cpu())
 
     def _tensor_values(self, op: str) -> Tensor:
         if isinstance(self._values, Ragged):
@@ -332,6 +333,7 @@ class Ragged(Operators):
         """The rows, as views. With a feature dimension as `dim`, one Ragged for each entry."""
         if dim not in (0, -self.ndim):
             return torch.unbind(self, dim)  # type: ignore[arg-type]
+        _checks.await_checks(self._offsets)
         if isinstance(self._values, Ragged):
             # One split for all rows keeps the gradient linear in the items.
             inner = self._values
@@ -345,6 +347,7 @@ class Ragged(Operators):
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
+        _checks.await_checks(self._offsets)
         items = self._values.tolist()
         return [items[start:end] for start, end in pairwise(self._offsets.tolist())]
 
