@@ -2,6 +2,7 @@
 
 from padless import nn
 from padless._backend import backend
+from padless.nn._accelerate import accelerate
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.pool import pool
@@ -9,6 +10,7 @@ from padless.ragged import Ragged, collate
 
 __all__ = [
     "Ragged",
+    "accelerate",
     "backend",
     "collate",
     "dropout_add",
