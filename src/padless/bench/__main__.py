@@ -12,6 +12,9 @@ from padless.bench._report import format_table
 # Each is a module here whose `run(settings)` yields Rows.
 SUITES = [
     "recurrent",
+    "recurrent_options",
+    "serving",
+    "scaling",
     "dropout_add",
     "packing",
 ]

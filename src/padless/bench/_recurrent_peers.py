@@ -38,11 +38,19 @@ def bucketed(module: nn.Module, rows: Sequence[Tensor], train: bool, buckets: in
     return step(module, lambda: [module(group)[0] for group in groups], groups, train)
 
 
-def has_onnx_runtime() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
+def add_onnx_runtime(
+    calls: dict[str, Call], module: Any, feed: dict[str, Tensor]
+) -> dict[str, str]:
+    """Enter ONNX Runtime in a float32 race on the CPU. Returns a note if it is not installed."""
+    if not feed["x"].is_cpu or feed["x"].dtype != torch.float32:
+        return {}
+    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")):
+        return {"ONNX Runtime": "skipped: not installed"}
+    calls["ONNX Runtime"] = _onnx_runtime(module, feed)
+    return {}
 
 
-def onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any]]:
+def _onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any]]:
     """One layer as ONNX's own operator. `feed` holds some of x, lengths, h0 and c0."""
     import onnxruntime
     from onnx import helper, numpy_helper

@@ -61,13 +61,10 @@ def _row(workload: Sequences, cell: str, train: bool, settings: Settings) -> Row
         **buckets,
     }
     notes = {}
-    if on_cpu and not train and settings.dtype == torch.float32:
-        if peers.has_onnx_runtime():
-            lengths = torch.tensor([len(row) for row in rows], dtype=torch.int32)
-            feed = {"x": rnn.pad_sequence(rows), "lengths": lengths}
-            calls["ONNX Runtime"] = peers.onnx_runtime(theirs, feed)
-        else:
-            notes["ONNX Runtime"] = "skipped: not installed"
+    if not train:
+        lengths = torch.tensor([len(row) for row in rows], dtype=torch.int32)
+        feed = {"x": rnn.pad_sequence(rows), "lengths": lengths}
+        notes = peers.add_onnx_runtime(calls, theirs, feed)
     call = peers.step(ours, lambda: [ours(batch)[0].values], [batch.values], train)
     ms = race({"padless": call, **calls}, settings)
     if buckets:
