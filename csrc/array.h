@@ -9,6 +9,7 @@
 #include <nanobind/ndarray.h>
 
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -18,12 +19,17 @@ namespace nb = nanobind;
 
 namespace padless {
 
-// DLPack's DLManagedTensor.
-struct ManagedTensor {
-  nb::dlpack::dltensor tensor;
-  void* context;
-  void (*deleter)(ManagedTensor*);
+// The start of DLPack's DLPackExchangeAPI, version 1. It lends a tensor for a tenth of the cost of
+// making a capsule.
+struct ExchangeApi {
+  uint32_t major_version, minor_version;
+  void* unused[4];
+  int (*borrow)(void* py_object, nb::dlpack::dltensor* out);
 };
+
+// Both are torch's, and are set when the module loads.
+inline const ExchangeApi* exchange_api = nullptr;
+inline PyTypeObject* tensor_type = nullptr;
 
 template <class T>
 constexpr nb::dlpack::dtype dtype_of() {
@@ -41,9 +47,9 @@ constexpr nb::dlpack::dtype dtype_of() {
 class Array {
  public:
   Array() = default;
-  explicit Array(const nb::dlpack::dltensor* tensor) : tensor_(tensor) {}
+  explicit Array(const nb::dlpack::dltensor& tensor) : tensor_(tensor) {}
 
-  explicit operator bool() const { return tensor_ != nullptr; }
+  explicit operator bool() const { return tensor_.has_value(); }
   int ndim() const { return tensor_ ? tensor_->ndim : 0; }
 
   int64_t size(int axis) const {
@@ -52,7 +58,7 @@ class Array {
   }
 
   int64_t numel() const {
-    int64_t n = tensor_ != nullptr;
+    int64_t n = tensor_.has_value();
     for (int axis = 0; axis < ndim(); ++axis) n *= size(axis);
     return n;
   }
@@ -82,8 +88,6 @@ class Array {
     return tensor_ ? data<T>(name, shape) : nullptr;
   }
 
-  void* address() const { return tensor_ ? tensor_->data : nullptr; }
-
  private:
   bool contiguous() const {
     if (!tensor_->strides || numel() == 0) return true;
@@ -98,7 +102,7 @@ class Array {
     throw std::invalid_argument(std::string(name) + " " + problem + ".");
   }
 
-  const nb::dlpack::dltensor* tensor_ = nullptr;
+  std::optional<nb::dlpack::dltensor> tensor_;
 };
 
 // Calls body(T{}) with the floating-point type that `array` holds.
@@ -118,26 +122,22 @@ void def_kernel(nb::module_& m, const char* name, Result (*kernel)(Args...)) {
         ((void)sizeof(Args), nb::arg().none())...);
 }
 
-inline PyObject* to_dlpack = nullptr;  // torch's; set when the module loads
-
 }  // namespace padless
 
 template <>
 struct nb::detail::type_caster<padless::Array> {
   NB_TYPE_CASTER(padless::Array, const_name("torch.Tensor | None"))
 
-  bool from_python(handle source, uint32_t, cleanup_list* cleanup) noexcept {
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
     value = {};
     if (source.is_none()) return true;
-    if (!cleanup) return false;
-    PyObject* capsule = PyObject_CallOneArg(padless::to_dlpack, source.ptr());
-    if (!capsule) {
+    dlpack::dltensor tensor;
+    if (!PyObject_TypeCheck(source.ptr(), padless::tensor_type) ||
+        padless::exchange_api->borrow(source.ptr(), &tensor) != 0) {
       PyErr_Clear();
       return false;
     }
-    cleanup->append(capsule);  // it keeps the tensor alive, and frees it after the call
-    auto* managed = static_cast<padless::ManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
-    value = padless::Array(&managed->tensor);
-    return managed->tensor.device.device_type == nb::device::cpu::value;
+    value = padless::Array(tensor);
+    return tensor.device.device_type == device::cpu::value;
   }
 };

@@ -32,8 +32,13 @@ static nb::list builds() {
 
 PADLESS_MODULE(PADLESS_BUILD, m) {
   using namespace padless;
-  nb::object export_tensor = nb::module_::import_("torch.utils.dlpack").attr("to_dlpack");
-  to_dlpack = export_tensor.release().ptr();
+  nb::object tensor = nb::module_::import_("torch").attr("Tensor");
+  auto capsule = nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__"));
+  exchange_api = static_cast<const ExchangeApi*>(capsule.data());
+  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
+  if (exchange_api->major_version != 1 || !exchange_api->borrow) {
+    throw nb::import_error("this release of torch does not offer version 1 of DLPack's C API");
+  }
   pthread_atfork(nullptr, nullptr, [] { pool_lost = pool_started; });
 
   m.def("builds", builds);

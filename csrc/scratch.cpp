@@ -69,6 +69,13 @@ void return_block(Block block) {
   }
 }
 
+// DLPack's DLManagedTensor.
+struct ManagedTensor {
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void (*deleter)(ManagedTensor*);
+};
+
 // A DLPack capsule of a contiguous float32 tensor whose memory returns to the pool when it dies.
 nb::capsule scratch_tensor(std::vector<int64_t> shape) {
   struct Owner {

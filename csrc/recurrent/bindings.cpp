@@ -59,12 +59,15 @@ class Call {
   Weights<T> weights_of(const std::vector<Array>& all, int d) const {
     const size_t count = std::get<1>(fields_).size() / directions;
     auto part = [&](size_t i, const char* name, int64_t rows, int64_t columns) {
-      return all.at(d * count + i).data<T>(name, {rows, columns});
+      const Array& weight = all.at(d * count + i);
+      if (weight.size(0) != rows)
+        throw std::invalid_argument(std::string(name) + " has the wrong shape.");
+      return weight.data<T>(name, {rows, columns});
     };
     return {part(0, "weight_ih", gates * hidden, inputs),
             part(1, "weight_hh", gates * hidden, hidden),
-            count >= 4 ? part(2, "bias_ih", gates, hidden) : nullptr,
-            count >= 4 ? part(3, "bias_hh", gates, hidden) : nullptr,
+            count >= 4 ? part(2, "bias_ih", gates * hidden, 1) : nullptr,
+            count >= 4 ? part(3, "bias_hh", gates * hidden, 1) : nullptr,
             count % 2 ? part(count - 1, "weight_peephole", 3, hidden) : nullptr};
   }
 

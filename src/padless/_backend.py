@@ -10,8 +10,10 @@ import torch
 
 from padless import _native
 
-_CPU_BUILDS = ("baseline", "avx2", "avx512")
-_NAMES = ("reference", *_CPU_BUILDS, "triton")
+CPU_BUILDS = ("baseline", "avx2", "avx512")
+_NAMES = ("reference", *CPU_BUILDS, "triton")
+# The dict behind os.environ. It is read on every call, and os.environ.get takes a microsecond.
+_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def backend(device: torch.device | str | int = "cpu") -> str:
@@ -31,7 +33,7 @@ def backend(device: torch.device | str | int = "cpu") -> str:
 
 
 def backend_for(device_type: str) -> str:
-    return _choose(device_type, os.environ.get("PADLESS_BACKEND", ""))
+    return _choose(device_type, _ENVIRONMENT.get(b"PADLESS_BACKEND", b""))
 
 
 # This is `torch.compiler.assume_constant_result`, without the second it takes to import Dynamo.
@@ -41,11 +43,12 @@ backend_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def native() -> ModuleType:
     """The extension module of the CPU build in use."""
     name = backend_for("cpu")
-    return _native.load(name if name in _CPU_BUILDS else _native.builds()[-1])
+    return _native.load(name if name in CPU_BUILDS else _native.builds()[-1])
 
 
 @functools.cache
-def _choose(device_type: str, forced: str) -> str:
+def _choose(device_type: str, setting: bytes) -> str:
+    forced = os.fsdecode(setting)
     if forced and forced not in _NAMES:
         raise ValueError(f"PADLESS_BACKEND must be one of {', '.join(_NAMES)}, got {forced!r}.")
     if forced == "reference" or device_type == "meta":
@@ -66,7 +69,7 @@ def _choose_for_cpu(forced: str) -> str:
         builds = _native.builds()
     except ImportError as error:
         return _fall_back("reference", f"its compiled kernels did not load ({error})")
-    if forced in _CPU_BUILDS and forced not in builds:
+    if forced in CPU_BUILDS and forced not in builds:
         return _fall_back(builds[-1], f"this CPU cannot run PADLESS_BACKEND={forced}")
     return forced if forced in builds else builds[-1]
 

@@ -242,8 +242,9 @@ STATE = torch.zeros(1, 2, 6)
         ((rnn.PackedSequence(X[:, 0], torch.tensor([2, 2])),), {}, ValueError, "add up to 4"),
     ],
 )
-def test_bad_input_is_named(args, options, error, message):
-    with pytest.raises(error, match=message):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_bad_input_is_named(mode, args, options, error, message):
+    with mode(), pytest.raises(error, match=message):
         LSTM(4, 6)(*args, **options)
 
 

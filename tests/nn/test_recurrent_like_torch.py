@@ -42,6 +42,11 @@ def assert_same_training(ours, run_ours, theirs, run_theirs, inputs):
         )
     for actual, expected in zip(*found, strict=True):
         assert_near(actual, expected)
+    with torch.no_grad():
+        dtype = next(ours.parameters()).dtype
+        inferred = tree_leaves(run_ours(*tree_map(lambda x: x.to(dtype), inputs)))
+    for actual, expected in zip(inferred, results, strict=True):
+        assert_near(actual, expected)
 
 
 def random_state(module, *batch):

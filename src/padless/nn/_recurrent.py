@@ -14,6 +14,7 @@ from padless.nn._recurrent_checks import (
     warn_unfused,
 )
 from padless.nn._sequence_input import SequenceInput, like_input, read_input, read_resets
+from padless.nn._serving import serve_layers
 from padless.ops._checks import check_probability
 from padless.ops._dispatch import wants_reference
 from padless.ops.dropout_add import dropout
@@ -44,6 +45,10 @@ class _Recurrent(nn.RNNBase):
         self, input: Any, hx: Any, lengths: Integers | None, resets: Any, keep: int
     ) -> tuple[Any, Tensor, Any, Any]:
         """The output, the final h and c, and the last layer's cells if `keep` asks for them."""
+        plain = lengths is None and resets is None and keep == KEEP_NOTHING
+        if plain and (served := serve_layers(self, input, hx)) is not None:
+            return served
+
         op = self.mode
         given = read_input(op, input, lengths, self.batch_first)
         check_input(op, given.x, self.input_size)

@@ -13,6 +13,7 @@ from padless.nn._recurrent_checks import (
     read_state,
     warn_unfused,
 )
+from padless.nn._serving import serve_cell
 from padless.ops._checks import check_floats
 from padless.ops.recurrent import run_layer
 from padless.ops.recurrent._layer import GATES, Cell, Layer
@@ -31,6 +32,9 @@ class _Cell(nn.RNNCellBase):
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in changed)
 
     def _step(self, op: str, cell: Cell, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
+        if (served := serve_cell(self, cell, x, hx)) is not None:
+            return served
+
         if check_floats(op, "input", x).dim() not in (1, 2):
             raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(x.shape)}.")
         check_input(op, x, self.input_size)

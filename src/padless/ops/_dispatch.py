@@ -13,8 +13,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from padless._backend import backend_for
+from padless._backend import CPU_BUILDS, backend_for
 from padless.ragged._deferred import raise_deferred
 
 P = ParamSpec("P")
@@ -23,11 +24,7 @@ R = TypeVar("R")
 
 def wants_reference(tensor: Tensor) -> bool:
     """Whether an op on `tensor` must run as plain PyTorch, which any transform can see through."""
-    return (
-        backend_for(_device_type(tensor)) == "reference"
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return backend_for(_device_type(tensor)) == "reference" or _transformed()
 
 
 def kernels(package: str, tensor: Tensor) -> ModuleType:
@@ -36,6 +33,17 @@ def kernels(package: str, tensor: Tensor) -> ModuleType:
         return _load(package, "_cpu")
     raise_deferred()
     return _load(package, "_triton")
+
+
+def plain_cpu_inference() -> bool:
+    """Whether a call on CPU tensors would reach its kernel with nothing to record or convert."""
+    return not (
+        torch.is_grad_enabled()
+        or _watched()
+        or _transformed()
+        or torch._C._is_any_autocast_enabled()
+        or backend_for("cpu") not in CPU_BUILDS
+    )
 
 
 def define_op(
@@ -156,6 +164,10 @@ def _watched() -> bool:
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def _transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _device_type(tensor: Tensor) -> str:
