@@ -7,6 +7,7 @@ import torch
 from support import INTERPRETED
 
 import padless
+from padless import Ragged
 
 pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
@@ -19,11 +20,18 @@ def dropout_add(dtype, size):
     padless.dropout_add(x, x).backward(x)
 
 
+def recurrent(layer, dtype, hidden, size, **options):
+    x = torch.zeros(size, 24, dtype=dtype, requires_grad=True)
+    output = layer(24, hidden, dtype=dtype, **options)(Ragged.from_lengths(x, [1] * size))[0].values
+    output.backward(output)
+
+
 # Each takes a size that must not matter to the compiler, and between them they launch every kernel.
 # The kernels do not run, so their results hold whatever was in memory.
 CALLS = [
     partial(dropout_add, torch.bfloat16),
     partial(dropout_add, torch.float64),
+    partial(recurrent, padless.nn.LSTM, torch.float16, 256),
 ]
 
 

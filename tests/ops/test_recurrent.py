@@ -113,6 +113,7 @@ def test_generated_layers_match_the_reference(
     check_layer(layer, prepare=(lambda tensor: tensor) if contiguous else strided)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("cell", GATES)
 @pytest.mark.parametrize(
     ("lengths", "inputs", "hidden", "threads"),

@@ -1,0 +1,43 @@
+"""Products at a layer's precision, and the activations."""
+
+import triton
+import triton.language as tl
+
+from padless.ops._gpu.numbers import INTERPRETED, narrow, widen
+from padless.ops.recurrent._triton import shapes
+
+TF32, EXACT = tl.constexpr(shapes.TF32), tl.constexpr(shapes.EXACT)
+
+
+@triton.jit
+def operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
+    """`x`, which is float32 or `dtype`, as `dot` takes it."""
+    if PRECISION == TF32:
+        # Tensor cores drop the last 13 bits. Unless rounded first, every product comes out small.
+        bits = (x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    elif x.dtype != dtype:
+        x = narrow(x, dtype)
+    return x
+
+
+@triton.jit
+def dot(a, b, total, PRECISION: tl.constexpr):
+    """`total + a @ b` in float32. Exact float32 takes three TF32 products of split operands."""
+    if INTERPRETED:
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == EXACT else "tf32")
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def tanh(x):
+    # Near zero the exponential form cancels, and the series is exact to float32.
+    square = x * x
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    far = 1 - 2 / (1 + tl.exp2(x * 2.8853900817779268))
+    return tl.where(square < 0.0625, x + x * square * series, far)
