@@ -50,7 +50,7 @@ class Kernel:
     - Numbers, annotated with their types (`tl.int64`, `tl.float32`). Their values compile nothing
       new, so the compiler knows nothing of them either: a mask such as `i < count` along the
       contiguous dimension, or such a stride, stops loads from being vectorised.
-    - `tl.constexpr` values, which must be hashable.
+    - `tl.constexpr` values, which must be hashable. A NamedTuple of numbers is one.
     """
 
     def __init__(self, function: Callable[..., None], unaligned: Sequence[str]) -> None:
@@ -95,12 +95,17 @@ class Kernel:
             compiled[(*grid, 1, 1)](*args, stream=active.get_current_stream(index))
             return
         self.compiled[key] = self.function[grid](
-            *args,
+            *map(_with_constant_fields, args),
             num_warps=warps,
             num_stages=stages,
             launch_cooperative_grid=cooperative,
             enable_fp_fusion=True,
         )
+
+
+def _with_constant_fields(arg: Any) -> Any:
+    """Triton 3.6 does not take the fields of a constant NamedTuple to be constants themselves."""
+    return arg._make(map(tl.constexpr, arg)) if hasattr(arg, "_make") else arg
 
 
 def kernel(*, unaligned: Sequence[str] = ()) -> Callable[[Callable[..., None]], Kernel]:

@@ -72,7 +72,7 @@ def _packed_plan(op: str, batch_sizes: bytes, batch: int, rows: int, pinned: boo
         )
     numbers = np.arange(batch)
     sequences = np.stack([numbers, numbers, np.searchsorted(-sizes, -numbers)], axis=1)
-    parts = [np.zeros(_HEAD, np.int64), sequences.ravel(), [0, 0, 0], sizes.cumsum(), [0]]
+    parts = [np.zeros(_HEAD, np.int64), sequences.ravel(), np.pad(sizes.cumsum(), (3, 1))]
     plan = torch.from_numpy(np.concatenate(parts))
     return plan.pin_memory() if pinned else plan
 

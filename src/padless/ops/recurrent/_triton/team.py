@@ -106,7 +106,22 @@ def receive_products(team, sent, letter, FIRST: tl.constexpr, COUNT: tl.constexp
         for chunk in tl.range(S.chunks, num_stages=S.stages):
             part = _state_chunk(team, sent, chunk, S)
             totals = _add_products(team, part, chunk, totals, FIRST, S)
+    if S.mailed:
+        totals = _in_memory_layout(totals)
     return totals
+
+
+@triton.jit
+def _in_memory_layout(totals):
+    """The same numbers, past an operation that the compiler's choice of layouts does not cross.
+
+    Otherwise it works out the cell in the tensor cores' layout, and takes each of a step's ten
+    loads and stores through shared memory, with two barriers each, instead of these few blocks.
+    """
+    moved = ()
+    for i in tl.static_range(len(totals)):
+        moved += ((totals[i][None, :, :] + 0.0).reshape(totals[i].shape),)
+    return moved
 
 
 @triton.jit
