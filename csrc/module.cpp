@@ -9,6 +9,9 @@ namespace padless {
 void bind_dropout_add(nb::module_& m);
 void bind_peak(nb::module_& m);
 void bind_recurrent(nb::module_& m);
+void bind_lookup(nb::module_& m);
+void bind_row_gradients(nb::module_& m);
+void bind_update(nb::module_& m);
 void bind_scratch(nb::module_& m);
 
 // The builds that this CPU can run, slowest first.
@@ -45,5 +48,8 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   bind_dropout_add(m);
   bind_peak(m);
   bind_recurrent(m);
+  bind_lookup(m);
+  bind_row_gradients(m);
+  bind_update(m);
   bind_scratch(m);
 }

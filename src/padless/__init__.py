@@ -1,6 +1,6 @@
 """Models over variable-length sequences, with nothing spent on padding."""
 
-from padless import nn
+from padless import nn, optim
 from padless._backend import backend
 from padless.nn._accelerate import accelerate
 from padless.ops.dropout_add import dropout_add
@@ -18,5 +18,6 @@ __all__ = [
     "embedding_bag",
     "embedding_bags",
     "nn",
+    "optim",
     "pool",
 ]

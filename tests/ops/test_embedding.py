@@ -19,6 +19,7 @@ from torch.autograd import grad, gradgradcheck
 from torch.nn import functional
 
 from padless import Ragged, embedding, embedding_bag, embedding_bags
+from padless.ops.lookup import sum_by_id
 
 id_types = st.sampled_from([torch.int64, torch.int32])
 paddings = st.sampled_from([None, 0, -1])
@@ -236,6 +237,31 @@ def test_second_derivatives_and_torch_func(mode, max_norm):
     assert_near(torch.func.jacrev(pooled)(table, weights), expected)
     first = grad(pooled(table, weights).sum(), table, create_graph=True)[0]
     assert_near(first, expected.sum((0, 1)))
+
+
+def test_batched_upstream_gradients():
+    table, ids = five_rows(), bags_of([[0, 1], [4]])
+    found = torch.autograd.functional.jacobian(
+        lambda t: embedding_bag(ids, t), table, vectorize=True
+    )
+    assert found.view(2, 5).tolist() == [[0.5, 0.5, 0, 0, 0], [0, 0, 0, 0, 1]]
+
+
+def test_ids_changed_behind_autograd_are_caught_in_backward(backend):
+    table, ids = five_rows(backend.device), bags_of([[0, 1]], backend.device)
+    out = embedding_bag(ids, table)
+    ids.values.data[1] = 7
+    with pytest.raises(IndexError, match="id 7 at position 1"):
+        grad(out.sum(), table)[0].tolist()
+
+
+@given(st.lists(st.sampled_from([-(2**63), -1, 0, 5, 2**40 + 5, 2**63 - 1])), widths, dtypes)
+def test_sum_by_id_takes_any_ids(backend, ids, width, dtype):
+    values = torch.randn(len(ids), width, dtype=dtype, device=backend.device)
+    tensor = torch.tensor(ids, dtype=torch.int64, device=backend.device)
+    distinct, sums = sum_by_id(tensor, values)
+    assert distinct.tolist() == sorted(set(ids))
+    assert_near(sums, (distinct[:, None] == tensor).double() @ values.double())
 
 
 def test_per_sample_gradients():

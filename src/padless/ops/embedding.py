@@ -154,8 +154,10 @@ def look_up_each(
     _arguments.check_id_tensor(op, ids, table)
     flat = ids.dim() == 1
     padding = _arguments.padding_row(op, padding_idx, shape[0])
-    spec = Lookup(0, ids if flat else ids.flatten(), None, None, EACH, padding)
-    out = lookup.run(Call(op, [table], [shape], [spec], [bool(sparse)], 0.0, by_frequency))
+    spec = Lookup(0, (ids if flat else ids.flatten()).contiguous(), None, None, EACH, padding)
+    out = lookup.run(
+        Call(op, [table.contiguous()], [shape], [spec], [bool(sparse)], 0.0, by_frequency)
+    )
     return out if flat else out.view(*ids.shape, shape[1])
 
 
@@ -172,7 +174,9 @@ def look_up_bags(
 ) -> Any:
     shape = _arguments.table_shape(op, "weight", table)
     spec = _bags(op, 0, ids, table, shape[0], mode, weights, padding_idx, max_norm)
-    out = lookup.run(Call(op, [table], [shape], [spec], [bool(sparse)], 0.0, by_frequency))
+    out = lookup.run(
+        Call(op, [table.contiguous()], [shape], [spec], [bool(sparse)], 0.0, by_frequency)
+    )
     return _arguments.in_outer_rows(ids, out)
 
 
@@ -205,8 +209,8 @@ def _bags(
     number = _arguments.mode_number(op, mode)
     return Lookup(
         place,
-        ids,
-        offsets,
+        ids.contiguous(),
+        offsets.contiguous(),
         None if weights is None else _arguments.flat_weights(op, weights, batch, number, table),
         number,
         _arguments.padding_row(op, padding_idx, rows),
@@ -230,7 +234,7 @@ def _add_table(op: str, call: Call, table: Tensor, shape: tuple[int, int], spars
         check_same_device(op, "the table", table, "the first table", first)
         if table.dtype != first.dtype:
             raise TypeError(f"{op}: the table is {table.dtype} but the first is {first.dtype}.")
-    call.tables.append(table)
+    call.tables.append(table.contiguous())
     call.shapes.append(shape)
     call.sparse.append(sparse)
 

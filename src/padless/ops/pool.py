@@ -58,6 +58,6 @@ def pool(
     total, *item = values.shape
     shape = (total, math.prod(item))
     table = values if len(item) == 1 else values.reshape(shape)
-    spec = Lookup(0, None, inner.offsets, weights, number)
-    out = lookup.run(Call("pool", [table], [shape], [spec], [False], float(empty)))
+    spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)
+    out = lookup.run(Call("pool", [table.contiguous()], [shape], [spec], [False], float(empty)))
     return _arguments.in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))

@@ -97,4 +97,4 @@ def flat_weights(
             f"got {list(flat.shape)}."
         )
     check_same_device(op, "weights", flat, "what they weigh", table)
-    return flat.flatten().to(torch.promote_types(table.dtype, torch.float32))
+    return flat.flatten().to(torch.promote_types(table.dtype, torch.float32)).contiguous()

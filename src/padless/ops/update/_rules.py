@@ -1,0 +1,192 @@
+"""The update rules: their options, their state, and the numbers that a kernel needs for a step."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from padless._backend import backend_for, native
+from padless.ops._checks import check_choice
+
+# csrc/update.cpp numbers these in the same way.
+SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+
+_COMMON = {"weight_decay": 0.0, "maximize": False}
+_ADAGRAD = _COMMON | {"lr": 1e-2, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10}
+_ADAM = _COMMON | {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+
+# Each rule's kind, and its options with torch's defaults.
+RULES: dict[str, tuple[int, dict[str, Any]]] = {
+    "sgd": (SGD, _COMMON | {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False}),
+    "adagrad": (ADAGRAD, _ADAGRAD),
+    "rowwise_adagrad": (ROWWISE_ADAGRAD, _ADAGRAD),
+    "adam": (ADAM, _ADAM | {"decoupled_weight_decay": False}),
+    "adamw": (ADAM, _ADAM | {"weight_decay": 1e-2, "decoupled_weight_decay": True}),
+}
+
+
+class Rule(NamedTuple):
+    """A kind of update and its options, which mean what they do in `torch.optim`."""
+
+    kind: int
+    lr: float
+    weight_decay: float = 0.0
+    maximize: bool = False
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+    lr_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 0.0
+    betas: tuple[float, float] = (0.0, 0.0)
+    amsgrad: bool = False
+    decoupled_weight_decay: bool = False
+
+
+class Step(NamedTuple):
+    """One step of a rule, with all that is the same for every element worked out.
+
+    With `g = sign * grad + decay * param`, the state `(first, second)` becomes
+    `keep1 * first + take1 * g` and `keep2 * second + take2 * g**2` where the rule has such terms,
+    and the parameter becomes `shrink * param - lr * direction`. `_reference.py` has the directions.
+    """
+
+    kind: int
+    number: int
+    lr: float
+    sign: float
+    decay: float
+    shrink: float
+    keep1: float
+    take1: float
+    keep2: float
+    take2: float
+    eps: float
+    nesterov: bool
+
+
+class Target(NamedTuple):
+    """A parameter and its state, in the order of `state_names`, read as `[rows, width]`."""
+
+    step: Step
+    param: Tensor
+    state: list[Tensor]
+    rows: int
+    width: int
+
+
+class Update(NamedTuple):
+    """A target and its gradient.
+
+    Attributes:
+        rows: `[U]` int64, or None for all of them. Their range is not checked yet.
+        grad: `U * width` elements, in the dtype of the parameter or of its state.
+        keys: `[U]` int64 that seed the rounding of 16-bit rows, if not `rows` themselves.
+        distinct: Whether no row can repeat. The gradients of one that does are summed first.
+    """
+
+    target: Target
+    rows: Tensor | None
+    grad: Tensor
+    keys: Tensor | None = None
+    distinct: bool = True
+
+
+def make_rule(op: str, name: str, **options: Any) -> Rule:
+    """The rule called `name`, one of `RULES`, with checked options and defaults for the rest."""
+    check_choice(op, "optimizer", name, RULES)
+    kind, defaults = RULES[name]
+    for option, value in options.items():
+        if option not in defaults:
+            raise TypeError(f"{op}: {name} has no option {option!r}, only {', '.join(defaults)}.")
+        if option == "betas":
+            if not isinstance(value, (tuple, list)) or len(value) != 2:
+                raise TypeError(f"{op}: betas must be a pair of numbers, got {value!r}.")
+            options[option] = tuple(_number(op, "betas", beta, below=1) for beta in value)
+        elif isinstance(defaults[option], bool):
+            options[option] = bool(value)
+        else:
+            options[option] = _number(op, option, value)
+    rule = Rule(kind, **defaults | options)
+    if rule.nesterov and (rule.momentum == 0 or rule.dampening != 0):
+        raise ValueError(
+            f"{op}: nesterov needs a momentum above 0 and no dampening, "
+            f"got momentum={rule.momentum} and dampening={rule.dampening}."
+        )
+    return rule
+
+
+def _number(op: str, name: str, value: Any, below: float = math.inf) -> float:
+    if not isinstance(value, (float, int, Tensor, Real)):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}.")
+    number = float(value)
+    if not 0 <= number < below:
+        limit = "finite" if below == math.inf else f"below {below}"
+        raise ValueError(f"{op}: {name} must be at least 0 and {limit}, got {value!r}.")
+    return number
+
+
+def state_names(rule: Rule) -> tuple[str, ...]:
+    """The rule's state tensors, under the names that torch gives them."""
+    if rule.kind == SGD:
+        return ("momentum_buffer",) if rule.momentum else ()
+    if rule.kind == ADAM:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + rule.amsgrad]
+    return ("sum",)
+
+
+def state_shape(rule: Rule, param: Tensor) -> torch.Size:
+    return param.shape[:1] if rule.kind == ROWWISE_ADAGRAD else param.shape
+
+
+def new_state(rule: Rule, param: Tensor) -> Tensor:
+    """Any one of the rule's state tensors, as it is before the first step."""
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    state = torch.empty(state_shape(rule, param), dtype=dtype, device=param.device)
+    return prefer_huge_pages(state).fill_(rule.initial_accumulator_value)
+
+
+def prefer_huge_pages(table: Tensor) -> Tensor:
+    """Ask for huge pages under a table that is not yet written, so rows cost fewer TLB misses."""
+    plain = type(table) in (Tensor, torch.nn.Parameter) and table.is_cpu and table.is_contiguous()
+    if plain and table.nbytes >= 2**22 and backend_for("cpu") != "reference":
+        native().prefer_huge_pages(table.view(-1).view(torch.uint8))
+    return table
+
+
+def make_step(rule: Rule, number: int, sparse: bool) -> Step:
+    """The `number`th step of a rule, counted from 1."""
+    lr, eps = rule.lr / (1 + (number - 1) * rule.lr_decay), rule.eps
+    keep1, take1, keep2 = rule.momentum, 1 - rule.dampening if number > 1 else 1.0, 0.0
+    if rule.kind == ADAM:
+        keep1, keep2 = rule.betas
+        take1, correction = 1 - keep1, math.sqrt(1 - keep2**number)
+        lr *= correction / (1 - keep1**number)
+        eps *= 1 if sparse else correction  # torch's SparseAdam and Adam differ in this alone
+    decay, shrink = rule.weight_decay, 1.0
+    if rule.decoupled_weight_decay:
+        decay, shrink = 0.0, 1 - rule.lr * decay
+    sign = -1.0 if rule.maximize else 1.0
+    return Step(
+        rule.kind,
+        number,
+        lr,
+        sign,
+        decay,
+        shrink,
+        keep1,
+        take1,
+        keep2,
+        1 - keep2,
+        eps,
+        rule.nesterov,
+    )
+
+
+def make_target(step: Step, param: Tensor, state: list[Tensor], sparse: bool) -> Target:
+    shape = param.shape
+    if shape and (sparse or step.kind == ROWWISE_ADAGRAD):
+        return Target(step, param, state, shape[0], math.prod(shape[1:]))
+    return Target(step, param, state, 1, param.numel())

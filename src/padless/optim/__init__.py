@@ -1,0 +1,6 @@
+"""Optimizers that take dense and sparse gradients together, and update only the rows used."""
+
+from padless.optim._clip import clip_grad_norm_
+from padless.optim._optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "clip_grad_norm_"]
