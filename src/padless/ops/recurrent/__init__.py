@@ -14,7 +14,7 @@ from padless.ops._dispatch import (
     reference_gradients,
     wants_reference,
 )
-from padless.ops.recurrent import _reference
+from padless.ops.recurrent import _reference, _supplied
 from padless.ops.recurrent._layer import (
     KEEP_GATES,
     KEEP_NOTHING,
@@ -52,20 +52,34 @@ def run_layer(layer: Layer, keep: int = KEEP_NOTHING, projections: Sequence[Tens
 
 
 def layer_gradients(
-    layer: Layer, states: Tensor, gates: Tensor, output_grad: Tensor, states_grad: Tensor | None
+    layer: Layer,
+    states: Tensor,
+    gates: Tensor,
+    output_grad: Tensor,
+    states_grad: Tensor | None,
+    *,
+    of_x: bool = False,
+    of_weights: bool = False,
+    of_gates: bool = False,
 ) -> Gradients:
-    """Every gradient of `layer`, outside autograd, from the `states` and `gates` supplied.
+    """Gradients of `layer`, outside autograd, from the `states` and `gates` supplied.
 
-    With `layer.cell_clip` at 0, the gradient passes a clipped cell as if it had not been clipped.
+    They pass a clipped cell as if it had not been clipped. The layer is an LSTM or a reset-before
+    GRU with biases and an initial state, in one direction over full time-major rows, with no
+    `cell_clip`, resets or masks.
     """
-    dtype = layer.x.dtype
-    working = _working_dtype(layer.x, dtype, fused=True)
-    layer = _cast(layer, working)
-    states_grad = None if states_grad is None else states_grad.float()
-    supplied = (states.float(), gates.to(working), output_grad.to(working), None, None, states_grad)
+    dtype, wanted = layer.x.dtype, (of_x, of_weights, of_gates)
+    fused = dtype != torch.float64 and not wants_reference(layer.x)
+    working, wide = (_working_dtype(layer.x, dtype, each) for each in (fused, False))
     with torch.no_grad():
-        found = _backward_op(*layer, *supplied, True, True, True)
-    return _as_gradients(layer, [grad.to(dtype) for grad in found], True, True, True)
+        layer = _cast(layer, working)
+        saved = (states.to(wide), gates.to(working), output_grad.to(working))
+        states_grad = None if states_grad is None else states_grad.to(wide)
+        if fused:
+            found = _backward_op(*layer, *saved, None, None, states_grad, *wanted)
+        else:
+            found = _present(_supplied.backward(layer, *saved, states_grad, *wanted))
+    return _as_gradients(layer, [grad.to(dtype) for grad in found], *wanted)
 
 
 def _autocasts(x: Tensor) -> bool:
