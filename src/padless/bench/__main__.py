@@ -17,6 +17,7 @@ SUITES = [
     "scaling",
     "dropout_add",
     "packing",
+    "block_lstm",
 ]
 
 
