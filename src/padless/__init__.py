@@ -1,5 +1,8 @@
 """Models over variable-length sequences, with nothing spent on padding."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from padless import nn, optim
 from padless._backend import backend
 from padless.nn._accelerate import accelerate
@@ -8,11 +11,15 @@ from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.pool import pool
 from padless.ragged import Ragged, collate
 
+if TYPE_CHECKING:
+    from padless import columns
+
 __all__ = [
     "Ragged",
     "accelerate",
     "backend",
     "collate",
+    "columns",
     "dropout_add",
     "embedding",
     "embedding_bag",
@@ -21,3 +28,13 @@ __all__ = [
     "optim",
     "pool",
 ]
+
+# These take long to import, so that waits until they are first used.
+_LAZY = ("columns",)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'padless' has no attribute {name!r}")
+        return importlib.import_module(f"padless.{name}")

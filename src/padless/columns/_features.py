@@ -1,0 +1,232 @@
+"""A batch as columns see it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from padless.columns._arguments import MissingFeatureError, WrongTypeError
+from padless.columns._base import CategoricalColumn, FeatureColumn
+from padless.columns._feature import Feature, nest, select
+from padless.columns._reading import read
+from padless.ragged import Ragged
+from padless.ragged._checks import check_same_offsets
+from padless.ragged._rows import with_same_rows
+
+
+class Bags(NamedTuple):
+    """A categorical column's ids, ready to be looked up: none is negative.
+
+    Attributes:
+        ids: A bag for each example. For a sequence column, two levels: a bag for each step.
+        weights: One for each id, or None.
+    """
+
+    ids: Ragged
+    weights: Ragged | None
+
+
+class Features(Mapping[str, Any]):
+    """One batch, raw or encoded. Whatever is worked out from it is worked out once.
+
+    `features[key]` is a tensor for a dense feature of numbers, a Ragged for a list-valued one, and
+    a Python list for strings. Numbers are on the layer's device. A null among them is NaN.
+
+    Args:
+        batch: A dict, a list of dicts, or a pandas, polars or Arrow frame.
+        device: Where results are put. By default, where they arise.
+    """
+
+    def __init__(self, batch: Any, device: torch.device | None = None) -> None:
+        self._batch = batch
+        self._keys = batch if isinstance(batch, dict) else _keys_of(batch)
+        self._device = device
+        self._read: dict[str, Feature] = {}
+        self._known: dict[str, Any] = {}
+        self._steps: Tensor | None = None  # the offsets that a layer's sequence columns agree on
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __getitem__(self, key: str) -> Any:
+        return self._placed(self._plain(key))
+
+    def ids(self, column: CategoricalColumn) -> Ragged:
+        """`column.ids(batch)`, negative ids included."""
+        return self._placed(self._ids(column))
+
+    def bags(self, column: CategoricalColumn) -> Bags:
+        """The ids of `column` that match a bucket, and their weights."""
+        ids, weights = self._bags(column)
+        return Bags(self._placed(ids), None if weights is None else self._placed(weights))
+
+    def _aligned_bags(self, columns: Sequence[CategoricalColumn]) -> list[Bags]:
+        bags = [self.bags(column) for column in columns]
+        for column, (ids, _) in zip(columns, bags, strict=True):
+            check_same_rows(column, ids, columns[0], bags[0].ids)
+        return bags
+
+    def _ids(self, column: CategoricalColumn) -> Ragged:
+        def compute() -> Ragged:
+            # What a column works out on the way stays where it arises, which is mostly the host.
+            device, self._device = self._device, None
+            try:
+                return _checked_ids(column, column.ids(self))
+            finally:
+                self._device = device
+
+        return self._once(column, "ids", compute)
+
+    def _bags(self, column: CategoricalColumn) -> Bags:
+        ids_key, weights_key = part_key(column, "bags"), part_key(column, "weights")
+        if ids_key in self._keys:
+            weights = self._batch[weights_key] if weights_key in self._keys else None
+            return Bags(self._batch[ids_key], weights)
+        return self._once(column, "bags", lambda: _to_bags(column, self))
+
+    def _once(self, column: FeatureColumn, part: str, compute: Callable[[], Any]) -> Any:
+        key = part_key(column, part)
+        if key in self._keys:
+            return self._batch[key]
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
+
+    def _feature(self, op: str, key: str) -> Feature:
+        if key not in self._read:
+            feature = read(op, key, self._raw(op, key))
+            first = next(iter(self._read.values()), feature)
+            if feature.rows != first.rows:
+                raise ValueError(
+                    f"{op}: feature {key!r} has {feature.rows} rows, but {first.key!r} has "
+                    f"{first.rows}."
+                )
+            self._read[key] = feature
+        return self._read[key]
+
+    def _raw(self, op: str, key: str) -> Any:
+        if key not in self._keys:
+            raise MissingFeatureError(f"{op}: the batch has no feature {key!r}. {self._contents()}")
+        if isinstance(self._batch, pa.Table | pa.RecordBatch):
+            if self._keys[key] > 1:
+                raise ValueError(f"{op}: the batch has several features named {key!r}.")
+            return self._batch.column(key)
+        if not isinstance(self._batch, Sequence):
+            return self._batch[key]
+        try:
+            return [record[key] for record in self._batch]
+        except KeyError:
+            row = [key in record for record in self._batch].index(False)
+            raise MissingFeatureError(f"{op}: row {row} has no feature {key!r}.") from None
+
+    def _contents(self) -> str:
+        if any(str(key).endswith(("_bags", "_values")) and "__" in str(key) for key in self._keys):
+            return "It was encoded for other columns, or for a custom one whose inputs lack this."
+        return f"It has {list(self._keys)!r:.400}."
+
+    def _plain(self, key: str) -> Any:
+        data = self._raw("features", key)
+        if isinstance(data, Tensor | Ragged):
+            return data
+        feature = self._feature("features", key)
+        if feature.is_text:
+            return _as_list(data)
+        values = feature.values
+        if values.is_floating_point() or feature.present is not None:
+            values = values.to(torch.get_default_dtype())
+        if feature.present is not None:
+            values = values.masked_fill(~feature.present, torch.nan)
+        if feature.shape is None:
+            return nest(values, feature.levels)
+        return values.view(feature.rows, *feature.shape)
+
+    def _placed(self, value: Any) -> Any:
+        if self._device is None or isinstance(value, list) or value.device == self._device:
+            return value
+        return value.to(self._device)
+
+
+def as_features(batch: Any) -> Features:
+    return batch if isinstance(batch, Features) else Features(batch)
+
+
+def part_key(column: FeatureColumn, part: str) -> str:
+    """Where an encoded batch keeps the `ids`, `bags`, `weights` or `values` of a column."""
+    return f"{column._label}_{part}"
+
+
+def check_same_rows(column: FeatureColumn, result: Any, first: FeatureColumn, other: Any) -> None:
+    """Check that two columns have as many examples and, if they are sequences, the same steps."""
+    if not column.is_sequence:
+        rows, others = result.shape[0], other.shape[0]
+        if rows != others:
+            raise ValueError(
+                f"column {column.name!r} has {rows} rows, but {first.name!r} has {others}."
+            )
+    elif result.offsets is not other.offsets:
+        op = f"columns {first.name!r} and {column.name!r}"
+        check_same_offsets(op, 0, other.offsets, result.offsets)
+
+
+def _keys_of(batch: Any) -> Mapping[Any, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    if isinstance(batch, Sequence) and batch and isinstance(batch[0], Mapping):
+        return dict.fromkeys(batch[0])
+    if isinstance(batch, pa.Table | pa.RecordBatch):
+        return Counter(batch.schema.names)
+    if hasattr(batch, "columns") and hasattr(batch, "shape"):
+        return dict.fromkeys(batch.columns)
+    raise WrongTypeError(
+        "a batch must be a dict of features, a list of such dicts, or a pandas, polars or Arrow "
+        f"frame, got {type(batch).__name__}."
+    )
+
+
+def _as_list(data: Any) -> list[Any]:
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(data, method):
+            return getattr(data, method)()
+    return list(data)
+
+
+def _checked_ids(column: CategoricalColumn, ids: Any) -> Ragged:
+    levels = len(ids._levels) if isinstance(ids, Ragged) else 0
+    if not 1 <= levels <= 1 + column.is_sequence or ids.flat_values.dim() != 1:
+        found = f"shape {list(ids.shape)}" if levels else type(ids).__name__
+        raise WrongTypeError(
+            f"column {column.name!r}: ids must return a Ragged with a list of ids for each "
+            f"example, got {found}."
+        )
+    if ids.dtype == torch.int64:
+        return ids
+    if ids.dtype.is_floating_point and ids.flat_values.numel():
+        raise WrongTypeError(f"column {column.name!r}: ids must be integers, got {ids.dtype}.")
+    return ids.to(torch.int64)
+
+
+def _to_bags(column: CategoricalColumn, features: Features) -> Bags:
+    ids, weights = features._ids(column), column.weights(features)
+    flat, levels = ids.flat_values, ids._levels
+    if column.is_sequence and len(levels) == 1:
+        levels = (*levels, torch.arange(flat.shape[0] + 1, device=flat.device))
+    keep = flat >= 0 if flat.numel() and flat.min() < 0 else None
+
+    def known(values: Tensor) -> Ragged:
+        return nest(select(Ragged._trusted(values, levels[-1]), keep), levels[:-1])
+
+    if weights is None:
+        return Bags(known(flat), None)
+    weights = with_same_rows(f"column {column.name!r}", weights.to(ids.device), ids)
+    return Bags(known(flat), known(weights.flat_values))

@@ -1,0 +1,40 @@
+"""TensorFlow's hashes: Fingerprint64 of a value, and FingerprintCat64 of two."""
+
+from typing import Any, TypeAlias
+
+import farmhash
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Hashes: TypeAlias = NDArray[np.uint64]
+
+_MULTIPLIER = np.uint64(0xC6A4A7935BD1E995)
+
+
+def fingerprints(values: Any) -> Hashes:
+    """Fingerprint64 of each string in an Arrow array, or of each integer's decimal text."""
+    if isinstance(values, Tensor):
+        values = pa.array(values.cpu().numpy()).cast(pa.large_string())
+    encoded = values.dictionary_encode()
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    hashes = np.fromiter(map(farmhash.fingerprint64, distinct), np.uint64, len(distinct))
+    return hashes[encoded.indices.to_numpy()]
+
+
+def concatenate(first: Hashes, second: Hashes) -> Hashes:
+    """FingerprintCat64 of each pair."""
+    mixed = _shift_mix(second * _MULTIPLIER) * _MULTIPLIER
+    return _shift_mix(_shift_mix((first ^ _MULTIPLIER ^ mixed) * _MULTIPLIER) * _MULTIPLIER)
+
+
+def _shift_mix(values: Hashes) -> Hashes:
+    return values ^ (values >> np.uint64(47))
+
+
+def into_buckets(hashes: Hashes, count: int) -> Tensor:
+    # NumPy vectorises a division by a constant, but not a remainder.
+    size = np.uint64(count)
+    return torch.from_numpy((hashes - hashes // size * size).view(np.int64))

@@ -1,0 +1,208 @@
+"""The definitions of a layer's columns, as its state dict holds them.
+
+They are one uint8 tensor of JSON, so that any format that stores tensors can store them:
+
+    {"format": "padless.columns", "version": 1, "columns": [...], "vocabularies": {digest: [...]}}
+
+Each column is as `definition` gives it. Bytes that are not UTF-8 are escaped as lone surrogates.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from padless.columns import _categorical, _crossed, _embedding, _indicator, _numeric, _sequence
+from padless.columns._base import DenseColumn, FeatureColumn, ancestry, definition
+from padless.columns._categorical import VocabularyCategoricalColumn
+from padless.columns._vocabulary import Vocabulary
+from padless.columns._weighted import weighted_categorical_column
+
+KEY = "_extra_state"  # where torch puts it
+FORMAT = "padless.columns"
+VERSION = 1
+
+# These may differ between training and serving, and change no result.
+_FREE_SETTINGS = ("trainable", "sparse")
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "sequence_categorical_column": _sequence.SequenceCategoricalColumn,
+    **{
+        maker.__name__: maker
+        for maker in (
+            _categorical.categorical_column_with_hash_bucket,
+            _categorical.categorical_column_with_identity,
+            _categorical.categorical_column_with_vocabulary_list,
+            _crossed.crossed_column,
+            _embedding.embedding_column,
+            _indicator.indicator_column,
+            _numeric.bucketized_column,
+            _numeric.numeric_column,
+            _sequence.sequence_numeric_column,
+            weighted_categorical_column,
+        )
+    },
+}
+
+
+def dump(columns: Sequence[DenseColumn]) -> bytes:
+    vocabularies = {each._vocabulary for each in _vocabulary_columns(columns)}
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "columns": [definition(column) for column in columns],
+        "vocabularies": {each.digest: each.to_list() for each in vocabularies},
+    }
+    return json.dumps(content, sort_keys=True, separators=(",", ":"), default=definition).encode()
+
+
+class Saved:
+    """What `dump` wrote."""
+
+    def __init__(self, op: str, stored: Any) -> None:
+        self.op = op
+        try:
+            if not isinstance(stored, Tensor) or stored.dtype != torch.uint8:
+                raise TypeError(f"got {getattr(stored, 'dtype', type(stored).__name__)}")
+            content = json.loads(stored.cpu().numpy().tobytes())
+            if content["format"] != FORMAT:
+                raise ValueError(f"its format is {content['format']!r}")
+            if content["version"] == VERSION:
+                self.columns = {column["name"]: column for column in content["columns"]}
+                self._entries = content["vocabularies"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise RuntimeError(
+                f"{op}: {KEY!r} must be the uint8 tensor that the layer saved, unchanged: {error}."
+            ) from error
+        if content["version"] != VERSION:
+            raise RuntimeError(
+                f"{op}: the columns were saved in format version {content['version']}, but this "
+                f"release of padless reads version {VERSION}. Upgrade it."
+            )
+        self._vocabularies: dict[str, Vocabulary] = {}
+        self._tables: dict[str, _embedding.SharedTable] = {}
+
+    def reconcile(
+        self, columns: Sequence[DenseColumn]
+    ) -> tuple[list[DenseColumn], dict[int, FeatureColumn]]:
+        """`columns` with the saved vocabularies, and the copies made for that by their sources' id.
+
+        Any other difference from a saved column of the same name is an error.
+        """
+        swapped: dict[int, FeatureColumn] = {}
+        result = []
+        for column in columns:
+            if column.name in self.columns:
+                saved = self.columns[column.name]
+                changes = {
+                    ours: theirs
+                    for path, ours, theirs in _differences("", definition(column), saved)
+                    if path.endswith("vocabulary_list.vocabulary")
+                }
+                column = self._with_vocabularies(column, changes, swapped)
+                for path, ours, theirs in _differences("", definition(column), saved):
+                    raise RuntimeError(
+                        f"{self.op}: column {column.name!r} is not defined as it was when it was "
+                        f"saved: {_explain(path, ours, theirs)}. Define it as before, or rebuild "
+                        f"the layer with {self.op}.from_state_dict."
+                    )
+            result.append(column)
+        return result, swapped
+
+    def rebuild(self, given: Iterable[DenseColumn]) -> list[DenseColumn]:
+        supplied = {column.name: column for column in given}
+        return [
+            supplied.pop(name) if name in supplied else self._make(name, saved)
+            for name, saved in self.columns.items()
+        ] + list(supplied.values())
+
+    def _make(self, name: str, saved: Any) -> Any:
+        if isinstance(saved, list):
+            return [self._make(name, item) for item in saved]
+        if not isinstance(saved, dict):
+            return saved
+        if "vocabulary" in saved:
+            return self._vocabulary(saved["vocabulary"])
+        kind = saved["type"]
+        if kind.startswith("custom") or saved["config"].get("normalizer_fn"):
+            raise ValueError(
+                f"{self.op}.from_state_dict: column {name!r} uses a custom class or a "
+                "normalizer_fn, and code is not saved. Pass the column in `columns`."
+            )
+        config = {key: self._make(name, value) for key, value in saved["config"].items()}
+        if kind != "shared_embedding_column":
+            return _MAKERS[kind](**config)
+        (column,) = _embedding.shared_embeddings([config.pop("categorical_column")], **config)
+        table = self._tables.setdefault(column.state_name, column._table)
+        return _copy(column, {"_table": table})
+
+    def _vocabulary(self, digest: str) -> Vocabulary:
+        if digest not in self._vocabularies:
+            entries = self._entries[digest]
+            if isinstance(entries[0], str):
+                texts = [entry.encode(errors="surrogateescape") for entry in entries]
+                vocabulary = Vocabulary(pa.array(texts, pa.large_binary()))
+            else:
+                vocabulary = Vocabulary(pa.array(entries, pa.int64()))
+            if vocabulary.digest != digest:
+                raise RuntimeError(f"{self.op}: the saved vocabulary {digest} is damaged.")
+            self._vocabularies[digest] = vocabulary
+        return self._vocabularies[digest]
+
+    def _with_vocabularies(
+        self, value: Any, changes: dict[str, str], swapped: dict[int, FeatureColumn]
+    ) -> Any:
+        """`value`, or a copy in which vocabularies are exchanged by digest."""
+        if isinstance(value, Vocabulary) and value.digest in changes:
+            saved = self._vocabulary(changes[value.digest])
+            return saved if len(saved) == len(value) else value
+        if type(value) in (list, tuple):
+            items = [self._with_vocabularies(item, changes, swapped) for item in value]
+            same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if same else type(value)(items)
+        if not isinstance(value, FeatureColumn) or not changes:
+            return value
+        attributes = {}
+        for name, old in vars(value).items():
+            if (new := self._with_vocabularies(old, changes, swapped)) is not old:
+                attributes[name] = new
+        if attributes:
+            swapped[id(value)] = _copy(value, attributes)
+        return swapped[id(value)] if attributes else value
+
+
+def _copy(column: FeatureColumn, attributes: dict[str, Any]) -> FeatureColumn:
+    column = copy.copy(column)
+    vars(column).pop("_label", None)
+    vars(column).update(attributes)
+    return column
+
+
+def _vocabulary_columns(columns: Sequence[DenseColumn]) -> list[VocabularyCategoricalColumn]:
+    every = [each for column in columns for each in ancestry(column)]
+    return [each for each in every if isinstance(each, VocabularyCategoricalColumn)]
+
+
+def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in {**ours, **theirs}:
+            if key not in _FREE_SETTINGS:
+                inner = path if key == "config" else f"{path}.{key}"
+                yield from _differences(inner, ours.get(key), theirs.get(key))
+    elif isinstance(ours, list) and path.endswith(".keys") and len(ours) == len(theirs or ()):
+        for place, pair in enumerate(zip(ours, theirs, strict=True)):
+            yield from _differences(f"{path}[{place}]", *pair)
+    elif json.dumps(ours) != json.dumps(theirs):  # under which NaN equals itself
+        yield path[1:], ours, theirs
+
+
+def _explain(path: str, ours: Any, theirs: Any) -> str:
+    if path.endswith("sample_ids"):
+        return "its normalizer_fn puts numbers in other buckets"
+    return f"{path} is {ours!r:.200} but was {theirs!r:.200}"
