@@ -30,14 +30,6 @@ void dense_gradients(const CallArgs& args, Array grad, Array winners,
   });
 }
 
-// The elements of a tensor that Python keeps alive. The caller holds the GIL.
-template <class T>
-T* elements(nb::handle tensor, int64_t count) {
-  auto capsule = nb::cast<nb::capsule>(nb::handle(to_dlpack)(tensor));
-  auto* managed = static_cast<ManagedTensor*>(capsule.data("dltensor"));
-  return Array(&managed->tensor).data<T>("a sparse gradient", {count});
-}
-
 // Writes each table's distinct ids, ascending, and their gradients. allocate(counts) returns a pair
 // of tensors for each table, or None where the table is not wanted.
 template <class Out, class T>
@@ -51,9 +43,9 @@ void write_sparse(const Call<T>& call, const Groups<T>& groups, Array grad, Arra
     nb::object pairs = allocate(counts);
     for (size_t t = 0; t < call.tables; ++t) {
       if (counts[t] == 0) continue;
-      nb::object ids = pairs[t][0], values = pairs[t][1];
-      outs[t] = {elements<int64_t>(ids, counts[t]),
-                 elements<Out>(values, counts[t] * groups[t].width)};
+      auto [ids, values] = nb::cast<std::pair<Array, Array>>(pairs[t]);  // Python keeps them alive
+      outs[t] = {ids.template data<int64_t>("ids", {counts[t]}),
+                 values.template data<Out>("values", {counts[t], groups[t].width})};
     }
   }
   groups.sum(grad, winners, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
