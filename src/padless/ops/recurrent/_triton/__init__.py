@@ -77,7 +77,7 @@ def forward(layer: Layer, keep: int) -> Result:
             cooperative=loop.members > 1,
         )
 
-    call.loop(run)
+    call.loop(run, backward=False)
     return result
 
 
@@ -135,7 +135,7 @@ def backward(
         )
         return sums
 
-    sums = call.loop(run)
+    sums = call.loop(run, backward=True)
     if of_x:
         grid = (ceil_div(call.rows, blocks.rows) * ceil_div(call.inputs, blocks.columns),)
         call.multiply(products.input_gradient, grid, (found.x, gates_grad, w0.input, w1.input))
@@ -187,7 +187,7 @@ class _Call:
         rest = (self.rows, self.batch, *numbers, self.padded, self.inputs, self.sizes, blocks)
         kernel(grid, *tensors, self.plan, *rest, warps=blocks.warps, stages=blocks.stages)
 
-    def loop(self, run: Callable[[Loop, int, int], Any]) -> Any:
+    def loop(self, run: Callable[[Loop, int, int], Any], backward: bool) -> Any:
         """Call `run(shape, teams, turns)` with the best shape that the device accepts.
 
         A refused launch has done nothing. Another Triton may need more shared memory than this one
@@ -196,7 +196,7 @@ class _Call:
         key = (self.sizes, self.device)
         device = _granted.get(key, self.device)
         while True:
-            loop = shapes.loop_for(self.sizes, device)
+            loop = shapes.loop_for(self.sizes, device, backward)
             most = 4 * device.multiprocessors
             if loop.members > 1:
                 most = min(device.multiprocessors // loop.members, MOST_TEAMS) // loop.directions

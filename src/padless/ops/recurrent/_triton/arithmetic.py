@@ -13,9 +13,9 @@ TF32, EXACT = tl.constexpr(shapes.TF32), tl.constexpr(shapes.EXACT)
 def operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
     """`x`, which is float32 or `dtype`, as `dot` takes it."""
     if PRECISION == TF32:
-        # Tensor cores drop the last 13 bits. Unless rounded first, every product comes out small.
-        bits = (x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000
-        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+        # Tensor cores drop the last 13 bits, so every product would come out small. This adds half
+        # of the last bit they keep, on average, for a quarter of the work of rounding exactly.
+        x *= 1 + 0.72 / 2048
     elif x.dtype != dtype:
         x = narrow(x, dtype)
     return x
@@ -25,8 +25,16 @@ def operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
 def dot(a, b, total, PRECISION: tl.constexpr):
     """`total + a @ b` in float32. Exact float32 takes three TF32 products of split operands."""
     if INTERPRETED:
-        a, b = widen(a), widen(b)
+        a, b = _as_read(a, PRECISION), _as_read(b, PRECISION)
     return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == EXACT else "tf32")
+
+
+@triton.jit
+def _as_read(x, PRECISION: tl.constexpr):
+    """The float32 number that a tensor core takes `x` to be."""
+    if PRECISION == TF32:
+        x = (x.to(tl.uint32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+    return widen(x)
 
 
 @triton.jit

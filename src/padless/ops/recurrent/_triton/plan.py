@@ -25,7 +25,7 @@ _HEAD = 16 * MOST_TEAMS
 HEAD = tl.constexpr(_HEAD)
 
 # Ranking compares all pairs, so a larger batch is dealt into hands that are ranked separately.
-_HAND, _BLOCK = 1024, 32
+_HAND, _BLOCK = 1024, 8
 
 # A captured copy reads its source again on every replay.
 _captured: dict[int, Tensor] = {}
@@ -103,9 +103,9 @@ def _rank(
     start, length = _span(INDEX, FAULTS, number, batch, width, apart, RAGGED)
 
     if INDEX is not None:
-        ahead = tl.zeros((BLOCK, 128), tl.int32)
-        for first in range(hand, batch, 128 * hands):
-            other = first + tl.arange(0, 128) * hands
+        ahead = tl.zeros((BLOCK, 256), tl.int32)
+        for first in range(hand, batch, 256 * hands):
+            other = first + tl.arange(0, 256) * hands
             its = _span(INDEX, None, other, batch, width, apart, RAGGED)[1][None, :]
             earlier = other[None, :] < number[:, None]
             ahead += ((its > length[:, None]) | ((its == length[:, None]) & earlier)).to(tl.int32)
@@ -116,8 +116,8 @@ def _rank(
     tl.store(entry + 2, length, inside)
 
     if INDEX is not None and not RAGGED:
-        for first in range(0, width, 64):
-            step = first + tl.arange(0, 64)[None, :]
+        for first in range(0, width, 128):
+            step = first + tl.arange(0, 128)[None, :]
             flags = PLAN + HEAD + 3 * batch + start[:, None] + step * stride
             tl.store(flags, (step < length[:, None]).to(tl.int64), inside[:, None] & (step < width))
 

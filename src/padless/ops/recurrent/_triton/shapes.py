@@ -54,33 +54,49 @@ class Blocks(NamedTuple):
 
 
 @functools.cache
-def loop_for(sizes: Sizes, device: Device) -> Loop:
-    hidden, item = sizes.hidden, 2 if sizes.precision == HALF else 4
-    whole = max(power_of_two(hidden), 16)
+def loop_for(sizes: Sizes, device: Device, backward: bool) -> Loop:
+    """The first shape that fits: a lone member, a team that holds W_hh, or one that streams it."""
+    hidden, whole = sizes.hidden, max(power_of_two(sizes.hidden), 16)
     most_members = max(device.multiprocessors // sizes.directions, 1) if device.concurrent else 1
 
     def loop(tile: int, units: int, chunk: int, resident: bool, warps: int, stages: int) -> Loop:
+        chunk = min(chunk, whole)
         members, chunks = ceil_div(hidden, units), ceil_div(hidden, chunk)
         mailed = members > 1 or chunks > 1 or not resident
         return Loop(*sizes, tile, units, members, chunk, chunks, resident, mailed, warps, stages)
 
-    def fits(shape: Loop) -> bool:
-        copies = 2 if sizes.precision == EXACT else 1  # a high and a low part
-        weights = sizes.gates * shape.units * shape.chunks * shape.chunk * item * copies
-        return shape.members <= most_members and weights + 32 * 1024 <= device.shared_memory
-
-    chunk = min(whole, 128)
-    choices = [loop(16, 32, chunk, True, 4, 1), loop(8, 16, chunk, True, 2, 1)]
-    if whole <= 128:
-        choices.insert(0, loop(8, whole, whole, True, min(whole // 8, 8), 3))
-    for shape in choices:
-        if fits(shape):
-            return shape
-
+    # A warp takes 8 units. With tiles as tall as they are wide, every warp would take all of them.
+    choices = [loop(8, whole, whole, True, min(whole // 8, 8), 3)] if whole <= 128 else []
+    chunk = 128 if -hidden % 128 < 64 else 64
+    choices.append(loop(16, 32, chunk, True, 4, 1))
+    if 3 * ceil_div(hidden, 16) <= device.multiprocessors:  # fewer teams would lose to streaming
+        choices.append(loop(8, 16, chunk, True, 2, 1))
     units = max(power_of_two(ceil_div(hidden, most_members)), min(whole, 32))
-    room = device.shared_memory // 4 // (sizes.gates * units * item)
-    chunk = min(max(power_of_two(room + 1) // 2, 16), whole, 128) if device.concurrent else 128
-    return loop(16, units, chunk, False, 4 if units <= 32 else 8, 3 if room >= 16 else 1)
+    for chunk, stages in ((64, 3), (32, 3), (32, 2), (16, 2), (16, 1)):
+        choices.append(loop(16, units, chunk, False, 4 if units <= 32 else 8, stages))
+
+    for shape in choices:
+        if (
+            shape.members <= most_members
+            and _shared_memory(shape, backward) <= device.shared_memory
+        ):
+            return shape
+    return choices[-1]
+
+
+def _shared_memory(loop: Loop, backward: bool) -> int:
+    """At least as many bytes as the compiler has been seen to use, with every option on."""
+    item = 2 if loop.precision == HALF else 4
+    operand = 2 * item if loop.precision == EXACT else item  # a high part and a low one
+    weights, state = loop.gates * loop.units * loop.chunk, loop.tile * loop.chunk
+    if not loop.mailed:  # two steps' loads are in flight
+        return weights * operand + state * (
+            32 + 8 * item + 8 * operand if backward else 12 * operand
+        )
+    others = max(16 * 1024, 4 * loop.tile * loop.units * operand)
+    if loop.resident:
+        return loop.chunks * weights * operand + max(loop.chunks * state * operand, others)
+    return (loop.stages - 1) * (weights + state) * item + weights * (operand - item) + others
 
 
 @functools.cache

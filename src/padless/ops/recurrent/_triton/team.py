@@ -119,9 +119,16 @@ def _in_memory_layout(totals):
     loads and stores through shared memory, with two barriers each, instead of these few blocks.
     """
     moved = ()
-    for i in tl.static_range(len(totals)):
-        moved += ((totals[i][None, :, :] + 0.0).reshape(totals[i].shape),)
+    for i in tl.static_range(0, len(totals) - 1, 2):
+        moved += _moved(tl.join(totals[i], totals[i + 1])).split()
+    if len(totals) % 2 == 1:
+        moved += (_moved(totals[len(totals) - 1]),)
     return moved
+
+
+@triton.jit
+def _moved(x):
+    return (x.expand_dims(0) + 0.0).reshape(x.shape)
 
 
 @triton.jit
