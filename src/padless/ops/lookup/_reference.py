@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from padless.ops._dispatch import needs_grad
 from padless.ops.lookup._call import EACH, FIRST, LAST, MAX, MEAN, MIN, SQRTN, UNSET, Call, Lookup
-from padless.ragged._checks import check_contents, checked_offsets, first_true
+from padless.ragged._checks import await_checks, check_contents, checked_offsets, first_true
 
 
 def lookup(call: Call, winners: Tensor | None = None) -> Tensor:
@@ -33,6 +33,7 @@ def check_ids(op: str, ids: Tensor, rows: int) -> None:
     """Raise IndexError unless every id is a row of the table. This waits for the device."""
     if not torch.compiler.is_compiling():
         check_contents(_check_ids, op, torch.func.debug_unwrap(ids).flatten(), rows)
+        await_checks(ids)
 
 
 def _check_ids(op: str, ids: Tensor, rows: int) -> None:
@@ -58,6 +59,7 @@ class _Bags:
         if spec.offsets is None:
             return
         self.offsets = checked_offsets(op, spec.offsets, total)[0]
+        await_checks(self.offsets)
         self.count = self.offsets.shape[0] - 1
         self.bag = torch.searchsorted(self.offsets, self.positions, right=True) - 1
         if spec.mode in (FIRST, LAST):
