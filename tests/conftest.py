@@ -1,17 +1,19 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
-from support import BACKENDS, INTERPRETED
+from support import BACKENDS, HAS_HYPOTHESIS, INTERPRETED
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=10 if INTERPRETED else 30,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+if HAS_HYPOTHESIS:
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=10 if INTERPRETED else 30,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
 
 if INTERPRETED:
     import interpreter

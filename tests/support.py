@@ -1,10 +1,10 @@
 """What many tests share."""
 
+import importlib.util
 import os
 from typing import NamedTuple
 
 import torch
-from hypothesis import strategies as st
 
 from padless import _native
 
@@ -29,7 +29,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The most relative error allowed against float64.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 
-thread_counts = st.integers(1, 4)
+# scripts/gpu_check.sh runs what it can on a machine that lacks it.
+HAS_HYPOTHESIS = importlib.util.find_spec("hypothesis") is not None
+if HAS_HYPOTHESIS:
+    from hypothesis import strategies as st
+
+    thread_counts = st.integers(1, 4)
 
 
 def assert_near(actual, expected, tolerance=None):
