@@ -134,6 +134,13 @@ def test_named_tables_train_and_save_with_their_model(tmp_path):
     assert fresh.double()(ids).dtype == torch.float64
 
 
+def test_a_compiled_model_creates_its_table_once():
+    model, ids = Model(), lod([[1, -1], [2]])
+    compiled = torch.compile(model, backend="eager")
+    for _ in range(2):
+        assert torch.equal(compiled(ids), model.tables["emb_0.w_0"][1:3])
+
+
 def test_a_guard_ends_with_its_block_and_stays_in_its_thread():
     outer = paddle.global_scope()
     with pytest.raises(KeyError, match="no table is named 'w'"), paddle.scope_guard(paddle.Scope()):

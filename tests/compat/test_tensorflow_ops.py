@@ -142,6 +142,19 @@ def test_arrays_stand_for_tensors(op):
     assert all(output.is_meta for output in on_meta)
 
 
+@pytest.mark.parametrize("name", GRADIENT_OPS)
+def test_under_autocast_a_gradient_op_takes_what_the_forward_op_gave(name):
+    given = random_arguments(GRADIENT_OPS[name])
+
+    def run():
+        return call(GRADIENT_OPS[name], given | call(getattr(tf, name), given)._asdict())
+
+    with torch.autocast("cpu"):
+        actual = run()
+    for pair in zip(actual, run(), strict=True):
+        assert_near(*pair, tolerance=1e-2)
+
+
 def test_steps_beyond_seq_len_max_are_never_read(backend):
     given = random_arguments(tf.block_lstm_grad, device=backend.device) | {"seq_len_max": 2}
     poisoned = {k: v.clone() for k, v in tensors_of(given).items() if v.dim() == 3}

@@ -72,10 +72,11 @@ def _key(name: str) -> str:
 
 
 class _Current(threading.local):
-    scope = Scope()
+    def __init__(self, scope: Scope) -> None:  # runs again in each thread, with the same argument
+        self.scope = scope
 
 
-_current = _Current()
+_current = _Current(Scope())
 
 
 def global_scope() -> Scope:

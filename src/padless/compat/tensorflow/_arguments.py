@@ -28,18 +28,19 @@ def as_tensor(op: str, name: str, value: object) -> Tensor:
 
 
 def as_tensors(op: str, given: Mapping[str, object]) -> dict[str, Tensor]:
-    """Tensors of one dtype on one device. Arrays join the tensors on theirs."""
+    """Tensors of one dtype on one device. Arrays join the tensors, and autocast may mix dtypes."""
     first = next(iter(given))
     anchor = next((name for name, value in given.items() if isinstance(value, Tensor)), first)
     tensors = {name: as_tensor(op, name, value) for name, value in given.items()}
-    dtype = tensors[first].dtype
+    dtype, device = tensors[first].dtype, tensors[anchor].device
     for name, tensor in tensors.items():
-        if tensor.dtype != dtype:
-            raise TypeError(f"{op}: {name} is {tensor.dtype} but {first} is {dtype}.")
         if isinstance(given[name], Tensor):
             check_same_device(op, name, tensor, anchor, tensors[anchor])
-        else:
-            tensors[name] = tensor.to(tensors[anchor].device)
+        if tensor.dtype != dtype and (
+            torch.float64 in (tensor.dtype, dtype) or not torch.is_autocast_enabled(device.type)
+        ):
+            raise TypeError(f"{op}: {name} is {tensor.dtype} but {first} is {dtype}.")
+        tensors[name] = tensor.to(device, dtype)
     return tensors
 
 
