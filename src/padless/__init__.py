@@ -12,7 +12,7 @@ from padless.ops.pool import pool
 from padless.ragged import Ragged, collate
 
 if TYPE_CHECKING:
-    from padless import columns
+    from padless import columns, compat
 
 __all__ = [
     "Ragged",
@@ -20,6 +20,7 @@ __all__ = [
     "backend",
     "collate",
     "columns",
+    "compat",
     "dropout_add",
     "embedding",
     "embedding_bag",
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 # These take long to import, so that waits until they are first used.
-_LAZY = ("columns",)
+_LAZY = ("columns", "compat")
 
 if not TYPE_CHECKING:
 
