@@ -139,9 +139,10 @@ def test_cells(name, batch, bias, dtype):
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_modules(name, dtype):
+@pytest.mark.parametrize("batch", [1, 20])
+def test_16_bit_modules(name, dtype, batch):
     ours, theirs = twins(name, 8, 24, dtype=dtype)
-    x = torch.randn(6, 8).to(dtype)
+    x = torch.randn((batch, 8) if "Cell" in name else (6, batch, 8)).to(dtype)
     for actual, expected in zip(tree_leaves(ours(x)), tree_leaves(theirs(x.double())), strict=True):
         assert actual.dtype == dtype
         assert_near(actual, expected)

@@ -11,6 +11,7 @@ from padless.nn._recurrent_checks import (
     check_input,
     check_lstm_options,
     read_state,
+    torch_is_faster,
     warn_unfused,
 )
 from padless.nn._sequence_input import SequenceInput, like_input, read_input, read_resets
@@ -20,6 +21,7 @@ from padless.ops._dispatch import wants_reference
 from padless.ops.dropout_add import dropout
 from padless.ops.recurrent import run_layer
 from padless.ops.recurrent._layer import GATES, KEEP_NOTHING, KEEP_STATES, Cell, Layer
+from padless.ops.recurrent._reference import packed_steps
 from padless.ragged import Ragged
 from padless.ragged._checks import Integers
 
@@ -66,9 +68,12 @@ class _Recurrent(nn.RNNBase):
                 h0, c0 = (None if s is None else s.index_select(1, order) for s in (h0, c0))
 
         run = self._run_layers
-        if self.proj_size or given.x.dtype == torch.float64:
-            warn_unfused(op, "proj_size" if self.proj_size else "float64")
-            if resets is None and keep == KEEP_NOTHING and self._torch_can_run(given):
+        if self.proj_size or given.x.dtype != torch.float32:
+            unfused = self.proj_size or given.x.dtype == torch.float64
+            if unfused:
+                warn_unfused(op, "proj_size" if self.proj_size else "float64")
+            faster = unfused or torch_is_faster(op, given.x, given.batch)
+            if faster and resets is None and keep == KEEP_NOTHING and self._torch_can_run(given):
                 run = self._run_torch
         output, h, c, cells = run(given, h0, c0, resets, keep)
 
@@ -153,16 +158,18 @@ class _Recurrent(nn.RNNBase):
     def _run_torch(
         self, given: SequenceInput, h0: Any, c0: Any, resets: Tensor | None, keep: int
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """torch's own loop, which for a form that has no kernel beats the reference's in Python."""
+        """torch's own loop, for the uncommon forms at which it is faster."""
         x, lstm = given.x, self.mode == "LSTM"
-        self._weights(0, 4 if lstm else 3, x)  # for the errors that the kernels' route gives
+        for depth in range(self.num_layers):
+            self._weights(depth, 4 if lstm else 3, x)  # for its checks
         state = [h0, c0]
         if h0 is None:
             state = [x.new_zeros(shape) for shape in self._state_shapes(given.batch, False)]
         run: Any = torch.lstm if lstm else torch.gru
         weights = [getattr(self, name) for name in self._flat_weights_names]
         args = (state if lstm else state[0], weights, self.bias, self.num_layers, self.dropout)
-        if given.layout == "packed":
+        if given.index is not None:
+            packed_steps(self.mode, given.index, given.batch, x.shape[0])  # torch does not check
             output, h, *c = run(x, given.index, *args, self.training, self.bidirectional)
         else:
             batch_first = given.layout == "batch_first"

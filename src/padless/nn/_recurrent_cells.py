@@ -11,6 +11,7 @@ from padless.nn._recurrent_checks import (
     check_input,
     check_lstm_options,
     read_state,
+    torch_is_faster,
     warn_unfused,
 )
 from padless.nn._serving import serve_cell
@@ -49,14 +50,15 @@ class _Cell(nn.RNNCellBase):
             shapes["weight_peephole"] = (3, hidden)
         weights = [check_companion(op, n, getattr(self, n), s, x) for n, s in shapes.items()]
 
+        batch = x.shape[0] if x.dim() == 2 else 1
         if x.dtype == torch.float64:
             warn_unfused(op, "float64")
-            if self.reset_after and not (self.peephole or self.cell_clip or self.forget_bias):
-                if cell == "lstm":
-                    return nn.LSTMCell.forward(self, x, hx)  # type: ignore[arg-type]
-                return nn.GRUCell.forward(self, x, hx), None  # type: ignore[arg-type]
+        plain = self.reset_after and not (self.peephole or self.cell_clip or self.forget_bias)
+        if plain and (x.dtype == torch.float64 or torch_is_faster(op, x, batch)):
+            if cell == "lstm":
+                return nn.LSTMCell.forward(self, x, hx)  # type: ignore[arg-type]
+            return nn.GRUCell.forward(self, x, hx), None  # type: ignore[arg-type]
 
-        batch = x.shape[0] if x.dim() == 2 else 1
         x = x.view(1, batch, self.input_size)
         h0, c0 = (None if s is None else s.view(1, batch, hidden) for s in (h0, c0))
         options = (1, float(self.cell_clip or 0), float(self.forget_bias))

@@ -1,5 +1,6 @@
-"""Checks that the recurrent layers and cells share."""
+"""What the recurrent layers and cells check before they run."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless._backend import warn_once
+from padless._backend import CPU_BUILDS, backend_for, warn_once
 from padless.ops._checks import check_floats, check_same_device
 
 
@@ -56,6 +57,22 @@ def read_state(
         check_companion(op, "hx[0]", hx[0], shapes[0], x),
         check_companion(op, "hx[1]", hx[1], shapes[1], x),
     )
+
+
+def torch_is_faster(op: str, x: Tensor, batch: int) -> bool:
+    """Whether torch beats the CPU kernels on 16-bit input. They convert it all to float32 first."""
+    if torch.compiler.is_compiling() or not x.is_cpu or backend_for("cpu") not in CPU_BUILDS:
+        return False
+    if x.dtype.itemsize != 2 or torch.is_autocast_enabled("cpu"):
+        return False
+    too_few_to_repay = x.numel() < 8 * x.shape[-1]
+    onednn = op == "LSTM" and x.dim() == 3 and x.dtype == torch.bfloat16 and batch >= 16
+    return too_few_to_repay or (onednn and _has_bfloat16_products())
+
+
+@functools.cache
+def _has_bfloat16_products() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def warn_unfused(op: str, reason: str) -> None:

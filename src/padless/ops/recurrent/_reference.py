@@ -124,9 +124,7 @@ def _positions(layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
         checked_offsets(op, index, rows)
         return index[:-1], index.diff(), torch.arange(rows, device="cpu")
     if layer.layout == "packed" and index is not None:
-        steps, _ = offsets_from_lengths(f"{op}: batch_sizes", index, total=rows, width=layer.batch)
-        if (index.diff() > 0).any():
-            raise ValueError(f"{op}: batch_sizes must not increase, got {index.tolist()}.")
+        steps = packed_steps(op, index, layer.batch, rows)
         return sequences, _count_above(index, layer.batch), steps
     batch_first = layer.layout == "batch_first"
     width = layer.x.shape[1 if batch_first else 0]
@@ -136,6 +134,14 @@ def _positions(layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
     if batch_first:
         return sequences * width, lengths, steps
     return sequences, lengths, steps * layer.batch
+
+
+def packed_steps(op: str, batch_sizes: Tensor, batch: int, rows: int) -> Tensor:
+    """The row at which each step of a PackedSequence starts, once `batch_sizes` is checked."""
+    steps, _ = offsets_from_lengths(f"{op}: batch_sizes", batch_sizes, total=rows, width=batch)
+    if (batch_sizes.diff() > 0).any():
+        raise ValueError(f"{op}: batch_sizes must not increase, got {batch_sizes.tolist()}.")
+    return steps
 
 
 def _count_above(values: Tensor, least: int) -> Tensor:
