@@ -207,7 +207,7 @@ def test_inference_allocates_only_its_results():
     with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
         lstm(x)
     (call,) = (event for event in profile.events() if event.name == "padless::recurrent")
-    assert call.concrete_inputs[-1] == 0  # KEEP_NOTHING
+    assert call.concrete_inputs[-2] == 0  # KEEP_NOTHING
 
 
 X = torch.zeros(3, 2, 4)

@@ -108,8 +108,7 @@ def _run_reference(layer: Layer, keep: int, projections: Sequence[Tensor] = ()) 
 
 def _run_kernels(layer: Layer, keep: int) -> Result:
     training = needs_grad(layer.x, layer.h0, layer.c0, layer.weights)
-    parts = _forward_op(*layer, KEEP_GATES if training else keep)
-    return _as_result(layer.cell, parts, keep)
+    return _as_result(layer.cell, _forward_op(*layer, KEEP_GATES if training else keep, keep), keep)
 
 
 # An op returns a list of tensors, so these convert to and from the tuples that may hold None.
@@ -143,8 +142,9 @@ def _as_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    layer, ctx.keep = Layer(*inputs[:_FIELDS]), inputs[_FIELDS]
-    result = _as_result(layer.cell, output, ctx.keep)
+    layer, (kept, ctx.keep) = Layer(*inputs[:_FIELDS]), inputs[_FIELDS:]
+    result = _as_result(layer.cell, output, kept)
+    ctx.mark_non_differentiable(*output[len(output) - (kept - ctx.keep) :])
     ctx.settings = layer[7:]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(result.states, result.gates, layer.x, *layer[2:7], *layer.weights)
@@ -155,7 +155,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     layer = Layer(x, weights, h0, c0, index, resets, masks, *ctx.settings)
     upstream = _as_result(layer.cell, grads, ctx.keep)
     of_x, of_weights = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1])
-    rest = [None] * (_FIELDS - 3)
+    rest = [None] * (_FIELDS - 2)
 
     # The kernels give first derivatives through the output, the final state and the LSTM's cells.
     unusual = upstream.gates is not None or (upstream.states is not None and layer.cell != "lstm")
@@ -164,7 +164,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
         return x_grad, weight_grads, h0_grad, c0_grad, *rest
 
     if gates is None:  # a program exported under no_grad, and trained after all
-        states, gates = _forward_op(*layer, KEEP_GATES)[-2:]
+        states, gates = _forward_op(*layer, KEEP_GATES, KEEP_NOTHING)[-2:]
     parts = _backward_op(*layer, states, gates, *upstream[:4], of_x, of_weights, False)
     found = _as_gradients(layer, parts, of_x, of_weights, False)
     return (
@@ -189,9 +189,10 @@ def _backward_by_reference(layer: Layer, upstream: Result, keep: int) -> list[Te
     return grads if twice else [None if grad is None else grad.detach() for grad in grads]
 
 
+# `kept` says what is returned, and `wanted` how much of that is for more than backward.
 @define_op(
     "recurrent",
-    schema=f"({LAYER_SCHEMA}, int keep) -> Tensor[]",
+    schema=f"({LAYER_SCHEMA}, int kept, int wanted) -> Tensor[]",
     fake=lambda *args: _present(empty_result(Layer(*args[:_FIELDS]), args[_FIELDS])),
     save=_save,
     backward=_backward,
