@@ -16,15 +16,15 @@ class Backend(NamedTuple):
 
 def backends_at_hand():
     """The one that PADLESS_BACKEND names, or else every build this CPU runs, and a GPU's."""
-    gpu = torch.cuda.is_available()
+    gpu = torch.cuda.is_available() and not INTERPRETED
     names = [*_native.builds(), *(["triton"] if gpu else [])]
     if forced := os.environ.get("PADLESS_BACKEND"):
         names = [forced]
     return [Backend(name, "cuda" if name == "triton" and gpu else "cpu") for name in names]
 
 
-BACKENDS = backends_at_hand()
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+BACKENDS = backends_at_hand()
 
 # The most relative error allowed against float64.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}

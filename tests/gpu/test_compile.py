@@ -7,7 +7,8 @@ import torch
 from support import INTERPRETED
 
 import padless
-from padless import Ragged
+from padless import Ragged, optim
+from padless.ops import update
 
 pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
@@ -26,12 +27,35 @@ def recurrent(layer, dtype, hidden, size, **options):
     output.backward(output)
 
 
+def bags(dtype, width, kind, in_backward, size, weighted=False, **options):
+    table = torch.zeros(9, width, dtype=dtype, requires_grad=True)
+    optimizer = kind([table], step_in_backward=in_backward)
+    ids = Ragged.from_lengths(torch.zeros(size * size, dtype=torch.int64), [size] * size)
+    weights = torch.ones(size * size, requires_grad=True) if weighted else None
+    out = padless.embedding_bag(ids, table, weights=weights, sparse=True, **options)
+    out.backward(out)
+    optimizer.step()
+
+
+def steps(dtype, size):
+    table = torch.zeros(size, 8, dtype=dtype, requires_grad=True)
+    rows = torch.arange(size)
+    padless.embedding(rows, table.detach())
+    out = padless.pool(Ragged.from_lengths(table, [size]), "sum")
+    out.backward(out)
+    rule = update.make_rule("test", "adam")
+    update.update_rows(rule, 1, table, update.initial_state(rule, table), rows, table.grad)
+
+
 # Each takes a size that must not matter to the compiler, and between them they launch every kernel.
 # The kernels do not run, so their results hold whatever was in memory.
 CALLS = [
     partial(dropout_add, torch.bfloat16),
     partial(dropout_add, torch.float64),
     partial(recurrent, padless.nn.LSTM, torch.float16, 256),
+    partial(bags, torch.bfloat16, 32, optim.RowwiseAdagrad, True, mode="max", max_norm=1.0),
+    partial(bags, torch.float32, 64, optim.Adagrad, False, weighted=True),
+    partial(steps, torch.float64),
 ]
 
 

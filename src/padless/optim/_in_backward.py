@@ -169,6 +169,8 @@ def _snapshot(plan: Plan, table: Tensor, ids: list[Tensor]) -> Callable[[], None
     elif rows.is_cpu:  # elsewhere this would wait for the device
         rows = rows.unique()
     state = dict(plan.states.get(table, ()))
+    if "step" in state:  # a GPU counts in place
+        state["step"] = state["step"].clone()
     tensors = [
         table.detach(),
         *(state[name] for name in state_names(plan.read_rule()) if name in state),

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from padless._backend import backend_for
 from padless.ops.lookup._reference import check_ids
 from padless.ops.update import _rules, apply_updates
-from padless.ops.update._rules import Rule, Step, Target, Update
+from padless.ops.update._rules import NextStep, Rule, Step, Target, Update
 
 
 class Change(NamedTuple):
@@ -19,8 +20,8 @@ class Change(NamedTuple):
     states: MutableMapping[Tensor, Any]
 
     def commit(self) -> None:
-        if "step" in self.state:
-            self.state["step"] = _count(self.target.step.number)
+        if "step" in self.state and isinstance(self.target.step, Step):
+            self.state["step"] = _count(self.target.step.number, self.target.param)
         if self.state:
             self.states[self.target.param] = self.state
 
@@ -33,6 +34,7 @@ class Plan:
     ) -> None:
         self.op, self.name, self.group, self.states = op, name, group, states
         self._rule: Rule | None = None
+        self._rate: Tensor | None = None
         self._steps: dict[tuple[int, bool], Step] = {}
 
     def afresh(self) -> "Plan":
@@ -42,6 +44,10 @@ class Plan:
     def read_rule(self) -> Rule:
         if self._rule is None:
             options = {name: self.group[name] for name in _rules.RULES[self.name][1]}
+            lr = options["lr"]
+            if isinstance(lr, Tensor) and lr.numel() == 1 and _counts_on_device(lr):
+                # Reading it would wait for the device, and freeze it in a CUDA graph.
+                self._rate, options["lr"] = lr.detach().double(), 1.0
             self._rule = _rules.make_rule(self.op, self.name, **options)
         return self._rule
 
@@ -55,18 +61,34 @@ class Plan:
         rule = self.read_rule()
         state = dict(self.states.get(param, ()))
         # SGD keeps no count in torch. Here a 16-bit parameter's rounding needs one.
-        done = int(state["step"]) if "step" in state else int("momentum_buffer" in state)
+        done = int("momentum_buffer" in state)
         if "step" not in state and (rule.kind != _rules.SGD or param.element_size() == 2):
-            state["step"] = _count(done)
+            state["step"] = _count(done, param)
         tensors = []
         for name in _rules.state_names(rule):
             if name not in state:
                 state[name] = _rules.new_state(rule, param)
             tensors.append(state[name])
-        step = self._steps.get((done, sparse))
-        if step is None:
-            step = self._steps[done, sparse] = _rules.make_step(rule, done + 1, sparse)
+        if _counts_on_device(param):
+            step: Step | NextStep = self._next_step(param, state, done, sparse)
+        else:
+            step = self._step(int(state.get("step", done)), sparse)
         return Change(_rules.make_target(step, param, tensors, sparse), state, self.states)
+
+    def _step(self, done: int, sparse: bool) -> Step:
+        if (step := self._steps.get((done, sparse))) is None:
+            rule = self.read_rule()
+            if self._rate is not None:
+                rule = rule._replace(lr=float(self._rate))
+            step = self._steps[done, sparse] = _rules.make_step(rule, done + 1, sparse)
+        return step
+
+    def _next_step(self, param: Tensor, state: dict[str, Any], done: int, sparse: bool) -> NextStep:
+        rule, steps, rate = self.read_rule(), state.get("step"), self._rate
+        if steps is not None and (steps.dtype != torch.float64 or steps.device != param.device):
+            steps = state["step"] = _count(int(steps), param)
+        rate = None if rate is None else rate.to(param.device)
+        return NextStep(rule.kind, rule, sparse, steps, done + 1 if steps is None else 1, rate)
 
     @staticmethod
     def apply_gradients(params: Iterable[tuple["Plan", Tensor]]) -> None:
@@ -102,7 +124,7 @@ class Plan:
         rule = self.read_rule()
         state = {name: value for name, value in saved.items() if value is not None}
         if "step" in state:
-            state["step"] = _count(int(state["step"]))
+            state["step"] = _count(int(state["step"]), param)
         for name in state.keys() & _rules.state_names(rule):
             shape = _rules.state_shape(rule, param)
             if state[name].shape != shape:
@@ -114,7 +136,13 @@ class Plan:
         return state
 
 
-def _count(steps: int) -> Tensor:
+def _counts_on_device(tensor: Tensor) -> bool:
+    return backend_for("cpu" if tensor.is_cpu else tensor.device.type) == "triton"
+
+
+def _count(steps: int, param: Tensor) -> Tensor:
+    if _counts_on_device(param):
+        return torch.full((), steps, dtype=torch.float64, device=param.device)
     # torch's float32 would stop counting at 2^24.
     dtype = torch.float32 if steps < 2**24 else torch.float64
     return torch.full((), steps, dtype=dtype, device="cpu")

@@ -15,6 +15,8 @@ from torch import Tensor
 from padless.ragged import _deferred
 
 BAD_ID, BAD_START, BAD_ORDER, BAD_END, NEGATIVE_LENGTH, BAD_LENGTH = map(tl.constexpr, range(6))
+# A call of several lookups adds a `label` to the kind: this times the lookup's number, from 1.
+KINDS = tl.constexpr(8)
 
 # In the words of the checks on the host.
 _ERRORS = (
@@ -49,8 +51,10 @@ def _record(op: str, device: torch.device) -> Tensor:
 
 def _explain(op: str, words: list[int]) -> Exception:
     _, kind, at, value, bound = words
+    lookup, kind = divmod(kind, KINDS.value)
     error, message = _ERRORS[kind]
-    return error(f"{op}: {message.format(at=at, value=value, bound=bound)}")
+    label = f"{op}, lookup {lookup - 1}" if lookup else op
+    return error(f"{label}: {message.format(at=at, value=value, bound=bound)}")
 
 
 @triton.jit
@@ -72,15 +76,15 @@ def report(FAULTS, bad, kind, at, value, bound):
 
 
 @triton.jit
-def check_ids(FAULTS, ids, at, mask, rows):
+def check_ids(FAULTS, ids, at, mask, rows, label=0):
     """Which of the `ids`, loaded from positions `at` under `mask`, are among a table's `rows`."""
     inside = (ids >= 0) & (ids < rows)
-    report(FAULTS, mask & ~inside, BAD_ID, at, ids, rows)
+    report(FAULTS, mask & ~inside, BAD_ID + label, at, ids, rows)
     return mask & inside
 
 
 @triton.jit
-def load_spans(FAULTS, OFFSETS, row, mask, batch, total):
+def load_spans(FAULTS, OFFSETS, row, mask, batch, total, label=0):
     """`start, end` of each `row`, with `0 <= start <= end <= total`; empty where `mask` is false.
 
     Loading all `batch` rows checks all the offsets. After a fault, rows may overlap or leave gaps.
@@ -93,7 +97,7 @@ def load_spans(FAULTS, OFFSETS, row, mask, batch, total):
         report(
             FAULTS,
             mask & (late | falls | ((row == batch - 1) & (end != total))),
-            tl.where(late, BAD_START, tl.where(falls, BAD_ORDER, BAD_END)),
+            tl.where(late, BAD_START, tl.where(falls, BAD_ORDER, BAD_END)) + label,
             tl.where(late, 0, row + 1),
             tl.where(late, start, end),
             tl.where(falls, start, total),

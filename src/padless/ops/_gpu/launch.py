@@ -125,3 +125,8 @@ def ceil_div(count: int, size: int) -> int:
 def power_of_two(least: int) -> int:
     """The smallest that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def fitted(size: int, count: int) -> int:
+    """A tile's `size`. The interpreter compiles nothing, so there it shrinks to fit `count`."""
+    return min(size, power_of_two(count)) if INTERPRETED else size

@@ -43,3 +43,27 @@ def load(pointers, mask):
 @triton.jit
 def store(pointers, x, mask):
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.constexpr_function
+def wide_type(dtype):
+    """The dtype that `widen` gives."""
+    return tl.float64 if dtype == tl.float64 else tl.float32
+
+
+@triton.jit
+def divide(x, y):
+    """Correctly rounded, which `/` is not in float32."""
+    return x / y if y.dtype == tl.float64 else tl.div_rn(x, y)
+
+
+@triton.jit
+def root(x):
+    """Correctly rounded, which `tl.sqrt` is not in float32."""
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
+
+
+@triton.jit
+def only_if(flag, mask):
+    """`flag & mask` for a scalar `flag`. In the interpreter, that would not be a mask."""
+    return tl.where(flag, mask, False)

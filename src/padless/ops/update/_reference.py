@@ -19,6 +19,7 @@ def update(op: str, updates: Sequence[Update]) -> None:
 
 def _update(update: Update) -> None:
     (step, param, state, count, width), rows, grad, keys, distinct = update
+    assert isinstance(step, Step)
     if param.numel() == 0:
         return
     grad = grad.reshape(-1, width).to(torch.promote_types(param.dtype, torch.float32))

@@ -67,10 +67,27 @@ class Step(NamedTuple):
     nesterov: bool
 
 
+class NextStep(NamedTuple):
+    """A step that a GPU works out for itself, so that it can refuse it, and a CUDA graph repeat it.
+
+    Attributes:
+        steps: The float64 count of steps so far, which the GPU advances, or None.
+        number: What to add to that count for this step's number.
+        rate: A float64 that multiplies the rule's `lr`, or None.
+    """
+
+    kind: int
+    rule: Rule
+    sparse: bool
+    steps: Tensor | None
+    number: int
+    rate: Tensor | None
+
+
 class Target(NamedTuple):
     """A parameter and its state, in the order of `state_names`, read as `[rows, width]`."""
 
-    step: Step
+    step: Step | NextStep
     param: Tensor
     state: list[Tensor]
     rows: int
@@ -185,7 +202,7 @@ def make_step(rule: Rule, number: int, sparse: bool) -> Step:
     )
 
 
-def make_target(step: Step, param: Tensor, state: list[Tensor], sparse: bool) -> Target:
+def make_target(step: Step | NextStep, param: Tensor, state: list[Tensor], sparse: bool) -> Target:
     shape = param.shape
     if shape and (sparse or step.kind == ROWWISE_ADAGRAD):
         return Target(step, param, state, shape[0], math.prod(shape[1:]))

@@ -1,0 +1,113 @@
+"""The lookup op on a GPU. `_cpu.py` says what each function does.
+
+Bad ids and offsets are reported by the forward pass, and again by any pass that updates.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.ops._gpu.faults import fault_record
+from padless.ops._gpu.plans import Plan
+from padless.ops._gpu.rules import Targets, form_of
+from padless.ops.lookup._call import EACH, UNSET, Call
+from padless.ops.lookup._triton import uses
+from padless.ops.lookup._triton.bags import reduce_bags
+from padless.ops.lookup._triton.groups import Groups
+from padless.ops.lookup._triton.specs import Spec, spec_of_rows, specs_of, wide_dtype
+from padless.ops.lookup._triton.weights import write_weight_gradients
+from padless.ops.update._rules import Target
+from padless.ragged._deferred import raise_deferred
+
+Rows = tuple[Tensor, Tensor]
+
+
+def forward(call: Call, out: Tensor, winners: Tensor | None) -> None:
+    faults, pooled = fault_record(call.op, out), []
+    for lookup, spec in zip(call.lookups, specs_of(call, out.shape[1]), strict=True):
+        if lookup.mode == EACH:
+            table: Any = call.tables[lookup.table]
+            ids: Any = lookup.ids
+            uses.gather_rows(spec, table, ids, out, faults)
+        else:
+            pooled.append(spec)
+    if pooled:
+        reduce_bags(pooled, out.shape[0], out, winners, faults, call.empty)
+
+
+def weight_gradients(call: Call, grad: Tensor, outs: Sequence[Tensor | None]) -> None:
+    pairs = zip(specs_of(call, grad.shape[1]), outs, strict=True)
+    specs = [spec for spec, out in pairs if out is not None]
+    write_weight_gradients(specs, grad, [out for out in outs if out is not None])
+
+
+def dense_gradients(
+    call: Call, grad: Tensor, winners: Tensor | None, outs: Sequence[Tensor | None]
+) -> None:
+    wanted = {place: out for place, out in enumerate(outs) if out is not None}
+    if call.lookups[0].ids is None:
+        uses.spread_gradient(specs_of(call, grad.shape[1])[0], grad, winners, wanted[0])
+        return
+    torch._foreach_zero_(list(wanted.values()))
+    plan, tables = Plan(), _specs_by_table(call, grad)
+    outs_at = plan.add_integers([out.data_ptr() for out in wanted.values()])
+    groups = Groups(plan, [tables[t] for t in wanted], grad, winners, call.by_frequency)
+    groups.prepare(plan.upload(grad), fault_record(call.op, grad))
+    groups.into_dense(outs_at)
+
+
+def sparse_gradients(
+    call: Call, grad: Tensor, winners: Tensor | None, wanted: Sequence[bool]
+) -> list[Rows]:
+    pairs = zip(_specs_by_table(call, grad), wanted, strict=True)
+    plan, tables = Plan(), [specs for specs, is_wanted in pairs if is_wanted]
+    groups = Groups(plan, tables, grad, winners, call.by_frequency)
+    groups.prepare(plan.upload(grad), fault_record(call.op, grad))
+    rows = groups.into_sparse(grad.dtype)
+    raise_deferred()  # the device has caught up, so a bad id need not reach `.grad`
+    return rows
+
+
+def update_tables(
+    call: Call, grad: Tensor, winners: Tensor | None, targets: Sequence[Target | None]
+) -> None:
+    by_rule: dict[tuple[int, int], list[tuple[Target, list[Spec]]]] = {}
+    for target, specs in zip(targets, _specs_by_table(call, grad), strict=True):
+        if target is None:
+            continue
+        now = (target.rows, target.width, target.param.dtype, target.param.device)
+        if now != (specs[0].rows, specs[0].width, grad.dtype, grad.device):
+            raise ValueError(
+                f"{call.op}: a table has changed shape or type since the forward pass."
+            )
+        by_rule.setdefault((target.step.kind, len(target.state)), []).append((target, specs))
+
+    faults, plan = fault_record(call.op, grad), Plan()
+    alike = [[target for target, _ in pairs] for pairs in by_rule.values()]
+    steps = Targets(call.op, plan, alike)
+    groups = [
+        Groups(plan, [specs for _, specs in pairs], grad, winners, call.by_frequency)
+        for pairs in by_rule.values()
+    ]
+    words = plan.upload(grad)
+    for group in groups:
+        group.prepare(words, faults)
+    steps.begin_step(words)
+    for group, batch, at in zip(groups, alike, steps.starts, strict=True):
+        group.into_targets(at, batch[0].param, form_of(batch))
+
+
+def sum_by_id(ids: Tensor, values: Tensor) -> Rows:
+    plan = Plan()
+    groups = Groups(plan, [[spec_of_rows(ids, UNSET, values.shape[1])]], values)
+    groups.prepare_any(plan.upload(values), ids)
+    return groups.into_sparse(wide_dtype(values))[0]
+
+
+def _specs_by_table(call: Call, grad: Tensor) -> list[list[Spec]]:
+    tables: list[list[Spec]] = [[] for _ in call.tables]
+    for lookup, spec in zip(call.lookups, specs_of(call, grad.shape[1]), strict=True):
+        tables[lookup.table].append(spec)
+    return tables

@@ -1,0 +1,185 @@
+"""A lookup as kernels see it, and the shapes of their tiles."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from padless.ops._gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
+from padless.ops._gpu.numbers import divide, load, only_if, root
+from padless.ops._gpu.plans import Plan, address, multiple, pointer, real, vector_size
+from padless.ops.lookup import _call
+from padless.ops.lookup._call import UNSET, Call
+
+MEAN, SQRTN, MAX, MIN, FIRST, LAST, EACH = map(
+    tl.constexpr,
+    (_call.MEAN, _call.SQRTN, _call.MAX, _call.MIN, _call.FIRST, _call.LAST, _call.EACH),
+)
+
+
+class Spec(NamedTuple):
+    """One `Lookup` in a plan. A missing tensor has the address 0.
+
+    Attributes:
+        id_bytes: 4 or 8, or 0 where the ids are the positions themselves.
+        column: Where its results start, in elements from the start of the call's.
+        stride: The elements from one bag's result to the next.
+        label: Names the lookup in an error.
+    """
+
+    table: Any
+    rows: Any
+    width: Any
+    ids: Any
+    id_bytes: Any
+    total: Any
+    offsets: Any
+    weights: Any
+    mode: Any
+    padding: Any
+    column: Any
+    stride: Any
+    max_norm: Any
+    label: Any = 0
+
+
+_LAYOUT = struct.Struct("12qdq")
+WORDS = tl.constexpr(len(Spec._fields))
+
+
+def specs_of(call: Call, stride: int) -> list[Spec]:
+    """The call's lookups, with results side by side in rows of `stride` elements."""
+    specs: list[Spec] = []
+    column = 0
+    for table, ids, offsets, weights, mode, padding, max_norm in call.lookups:
+        rows, width = call.shapes[table]
+        specs.append(
+            Spec(
+                address(call.tables[table]),
+                rows,
+                width,
+                address(ids),
+                0 if ids is None else ids.element_size(),
+                rows if ids is None else ids.shape[0],
+                address(offsets),
+                address(weights),
+                mode,
+                padding,
+                column,
+                stride,
+                UNSET if mode == _call.EACH else max_norm,
+                (len(specs) + 1) * KINDS.value if len(call.lookups) > 1 else 0,
+            )
+        )
+        column += width
+    return specs
+
+
+def spec_of_rows(ids: Tensor, rows: int, width: int, column: int = 0) -> Spec:
+    """The lookup of each id in a table that is not read."""
+    fields = (ids.data_ptr(), ids.element_size(), ids.shape[0], 0, 0, _call.EACH, UNSET)
+    return Spec(0, rows, width, *fields, column, width, UNSET)
+
+
+def add_specs(plan: Plan, specs: Sequence[Spec]) -> int:
+    return plan.add(b"".join([_LAYOUT.pack(*spec) for spec in specs]))
+
+
+def vector_for(specs: Sequence[Spec], results: Tensor) -> int:
+    """How many elements can be moved at once, in every table and in the results."""
+    counts = [spec.width | spec.column | spec.stride for spec in specs]
+    return vector_size(results.element_size(), counts, [spec.table for spec in specs])
+
+
+def any_clips(specs: Sequence[Spec]) -> bool:
+    return any(spec.max_norm != UNSET for spec in specs)
+
+
+def any_extremes(specs: Sequence[Spec]) -> bool:
+    return any(spec.mode in (_call.MAX, _call.MIN) for spec in specs)
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+@triton.jit
+def load_spec(SPECS, index, dtype: tl.constexpr, VECTOR: tl.constexpr):
+    at = SPECS + index * WORDS
+    return Spec(
+        pointer(tl.load(at), dtype, VECTOR),
+        tl.load(at + 1),
+        multiple(tl.load(at + 2), VECTOR),
+        tl.load(at + 3),
+        tl.load(at + 4),
+        tl.load(at + 5),
+        tl.load(at + 6).to(tl.pointer_type(tl.int64)),
+        tl.load(at + 7),
+        tl.load(at + 8).to(tl.int32),
+        tl.load(at + 9),
+        multiple(tl.load(at + 10), VECTOR),
+        multiple(tl.load(at + 11), VECTOR),
+        real(at + 12),
+        tl.load(at + 13),
+    )
+
+
+@triton.jit
+def load_ids(spec, at, mask):
+    """The ids at some positions, not yet checked."""
+    short = tl.load(
+        spec.ids.to(tl.pointer_type(tl.int32)) + at, only_if(spec.id_bytes == 4, mask), 0
+    )
+    long = tl.load(
+        spec.ids.to(tl.pointer_type(tl.int64)) + at, only_if(spec.id_bytes == 8, mask), 0
+    )
+    return tl.where(spec.id_bytes == 0, at, long + short)
+
+
+@triton.jit
+def counted(spec, ids, mask):
+    """Which ids are rows of the table, and not padding."""
+    return mask & (ids >= 0) & (ids < spec.rows) & (ids != spec.padding)
+
+
+@triton.jit
+def load_weights(spec, at, mask, wide: tl.constexpr):
+    """The weights at some positions, which are 1 if the lookup has none."""
+    return tl.load(
+        spec.weights.to(tl.pointer_type(wide)) + at, only_if(spec.weights != 0, mask), 1.0
+    )
+
+
+@triton.jit
+def checked_spans(FAULTS, spec, bag, bags):
+    """`load_spans`, which would find nothing to check in the one offset of no bags."""
+    if FAULTS is not None:  # noqa: SIM102 - this one is settled by the compiler
+        if bags == 0:
+            only = tl.load(spec.offsets)
+            kind = tl.where(only != 0, BAD_START, BAD_END) + spec.label
+            report(FAULTS, (only != 0) | (spec.total != 0), kind, 0, only, spec.total)
+    return load_spans(FAULTS, spec.offsets, bag, bag < bags, bags, spec.total, spec.label)
+
+
+@triton.jit
+def divisor_of(spec, total):
+    """What a bag's sum is divided by, from the total of its weights or, in sqrtn, of squares."""
+    return tl.where(spec.mode == MEAN, total, tl.where(spec.mode == SQRTN, root(total), 1.0))
+
+
+@triton.jit
+def clip_of(spec, squares):
+    """What `max_norm` multiplies a row by, given the sum of its squares."""
+    norm, limit = root(squares), spec.max_norm.to(squares.dtype)
+    return tl.where(only_if(limit >= 0, norm > limit), divide(limit, norm), 1.0)
+
+
+@triton.jit
+def load_rows(spec, ids, mask, columns):
+    """The table's rows, with `columns` as a new last dimension."""
+    mask = tl.expand_dims(mask, -1) & (columns < spec.width)
+    return load(spec.table + tl.expand_dims(ids * spec.width, -1) + columns, mask)
