@@ -7,6 +7,7 @@
 namespace padless {
 
 void bind_dropout_add(nb::module_& m);
+void bind_fingerprint(nb::module_& m);
 void bind_peak(nb::module_& m);
 void bind_recurrent(nb::module_& m);
 void bind_lookup(nb::module_& m);
@@ -46,6 +47,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
 
   m.def("builds", builds);
   bind_dropout_add(m);
+  bind_fingerprint(m);
   bind_peak(m);
   bind_recurrent(m);
   bind_lookup(m);

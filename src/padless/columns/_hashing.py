@@ -9,13 +9,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless._backend import backend_for, native
+
 Hashes: TypeAlias = NDArray[np.uint64]
 
 _MULTIPLIER = np.uint64(0xC6A4A7935BD1E995)
 
 
 def fingerprints(values: Any) -> Hashes:
-    """Fingerprint64 of each string in an Arrow array, or of each integer's decimal text."""
+    """Fingerprint64 of each entry of an Arrow binary array, or of each int64's decimal text."""
+    if backend_for("cpu") == "reference":
+        return _reference_fingerprints(values)
+    out = np.empty(len(values), np.uint64)
+    if isinstance(values, Tensor):
+        native().fingerprint_integers(values.cpu().contiguous().numpy(), out)
+    elif len(out):
+        _, offsets, data = values.buffers()
+        kind = np.dtype(np.int64 if values.type == pa.large_binary() else np.int32)
+        bounds = np.frombuffer(offsets, kind, len(out) + 1, values.offset * kind.itemsize)
+        native().fingerprint_strings(np.frombuffer(data or b"", np.uint8), bounds, out)
+    return out
+
+
+def _reference_fingerprints(values: Any) -> Hashes:
     if isinstance(values, Tensor):
         values = pa.array(values.cpu().numpy()).cast(pa.large_string())
     encoded = values.dictionary_encode()
