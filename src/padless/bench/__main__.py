@@ -17,6 +17,7 @@ SUITES = [
     "scaling",
     "dropout_add",
     "packing",
+    "columns",
     "block_lstm",
 ]
 
