@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from padless.columns._arguments import WrongTypeError, check_integer, check_key
+from padless.columns._vocabulary import Vocabulary
 from padless.ragged import Ragged
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from padless.columns._state import State
 
 # Worked out on first use and then kept among a column's attributes.
-DERIVED = ("_label", "inputs", "is_sequence", "state_name")
+_DERIVED = ("_definition", "_label", "inputs", "is_sequence", "state_name")
 
 
 class FeatureColumn:
@@ -50,6 +51,13 @@ class FeatureColumn:
         The values are columns or what JSON can hold. By default, the columns that this one holds.
         """
         return {name: value for name, value in _attributes(self) if any(_columns_in(value))}
+
+    @cached_property
+    def _definition(self) -> dict[str, Any]:
+        kind = vars(type(self)).get("_type", f"custom {type(self).__name__}")
+        sizes = {size: getattr(self, size, None) for size in ("width", "num_buckets")}
+        described = {"type": kind, "name": self.name, "config": definition(self.get_config())}
+        return described | {size: int(count) for size, count in sizes.items() if count is not None}
 
     @cached_property
     def _label(self) -> str:
@@ -172,12 +180,8 @@ def ancestry(column: FeatureColumn) -> Iterator[FeatureColumn]:
 def definition(value: Any) -> Any:
     """A column, or one of its settings, as JSON data. A function leaves only a mark."""
     if isinstance(value, FeatureColumn):
-        cls = type(value)
-        kind = vars(cls).get("_type", f"custom {cls.__name__}")
-        sizes = {size: getattr(value, size, None) for size in ("width", "num_buckets")}
-        described = {"type": kind, "name": value.name, "config": definition(value.get_config())}
-        return described | {size: int(count) for size, count in sizes.items() if count is not None}
-    if hasattr(value, "digest"):
+        return value._definition
+    if isinstance(value, Vocabulary):
         return {"size": len(value), "vocabulary": value.digest}
     if hasattr(value, "tolist"):
         return definition(value.tolist())
@@ -192,7 +196,7 @@ def definition(value: Any) -> Any:
 
 
 def _attributes(column: FeatureColumn) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in vars(column).items() if name not in DERIVED]
+    return [(name, value) for name, value in vars(column).items() if name not in _DERIVED]
 
 
 def _columns_in(value: Any) -> Iterator[FeatureColumn]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from padless.columns._arguments import MissingFeatureError, WrongTypeError
 from padless.columns._base import CategoricalColumn, FeatureColumn
 from padless.columns._feature import Feature, nest, select
-from padless.columns._reading import read
+from padless.columns._reading import read, regular_levels
 from padless.ragged import Ragged
 from padless.ragged._checks import check_same_offsets
 from padless.ragged._rows import with_same_rows
@@ -91,8 +91,12 @@ class Features(Mapping[str, Any]):
     def _bags(self, column: CategoricalColumn) -> Bags:
         ids_key, weights_key = part_key(column, "bags"), part_key(column, "weights")
         if ids_key in self._keys:
-            weights = self._batch[weights_key] if weights_key in self._keys else None
-            return Bags(self._batch[ids_key], weights)
+            ids, weights = self._batch[ids_key], None
+            if weights_key in self._keys:
+                weights = _as_ragged(self._batch[weights_key])
+            elif column.weights(self) is not None:
+                raise MissingFeatureError(f"column {column.name!r}: the batch lacks its weights.")
+            return Bags(_as_ragged(ids), weights)
         return self._once(column, "bags", lambda: _to_bags(column, self))
 
     def _once(self, column: FeatureColumn, part: str, compute: Callable[[], Any]) -> Any:
@@ -143,8 +147,10 @@ class Features(Mapping[str, Any]):
         if feature.is_text:
             return _as_list(data)
         values = feature.values
-        if values.is_floating_point() or feature.present is not None:
+        if values.is_floating_point():
             values = values.to(torch.get_default_dtype())
+        elif feature.present is not None:
+            values = values.double()
         if feature.present is not None:
             values = values.masked_fill(~feature.present, torch.nan)
         if feature.shape is None:
@@ -192,6 +198,13 @@ def _keys_of(batch: Any) -> Mapping[Any, Any]:
         "a batch must be a dict of features, a list of such dicts, or a pandas, polars or Arrow "
         f"frame, got {type(batch).__name__}."
     )
+
+
+def _as_ragged(part: Tensor | Ragged) -> Ragged:
+    """torch's default collate function stacks encoded rows that are equally long."""
+    if isinstance(part, Ragged):
+        return part
+    return nest(part.flatten(), regular_levels(tuple(part.shape), part.device))
 
 
 def _as_list(data: Any) -> list[Any]:

@@ -56,7 +56,7 @@ def count_ids(
     bags = features._aligned_bags(sources)
     rows = innermost(bags[0].ids).offsets.shape[0] - 1
     width = sum([column.width for column in columns])
-    if rows * width > MAX_ELEMENTS:
+    if not torch.compiler.is_exporting() and rows * width > MAX_ELEMENTS:
         widest = max(columns, key=lambda column: column.width)
         raise ValueError(
             f"column {widest.name!r}: {rows} rows of indicators {width} wide are {rows * width} "

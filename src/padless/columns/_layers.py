@@ -111,7 +111,8 @@ class FeatureLayer(nn.Module):
             )
         saved = _saving.Saved(cls.__name__, own[_saving.KEY])
         tables = [v for v in own.values() if isinstance(v, Tensor) and v.is_floating_point()]
-        layer = cls(saved.rebuild(columns), dtype=tables[0].dtype if tables else None)
+        rebuilt = saved.rebuild(columns, "Pass it to from_state_dict in `columns`.")
+        layer = cls(rebuilt, dtype=tables[0].dtype if tables else None)
         layer.load_state_dict(own)
         return layer
 

@@ -98,12 +98,16 @@ class NumericColumn(Numbers):
     def get_dense_tensors(
         cls, columns: Sequence[NumericColumn], features: Features, state: State
     ) -> Tensor:
-        blocks = [
-            column._normalized(features._placed(column._values(features))) for column in columns
-        ]
+        blocks = [column._block(features) for column in columns]
         for column, block in zip(columns, blocks, strict=True):
             check_same_rows(column, block, columns[0], blocks[0])
         return torch.cat([block.to(state.dtype) for block in blocks], dim=1)
+
+    def _block(self, features: Features) -> Tensor:
+        values = features._placed(self._values(features))
+        if isinstance(values, Ragged):  # encoded rows, put together again by `collate`
+            values = values.values.view(-1, self.width)
+        return self._normalized(values)
 
     def _transform(self, features: Features) -> Tensor:
         values, present = self._read(features)
@@ -173,7 +177,7 @@ class BucketizedColumn(BuiltInCategorical, DenseColumn):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         if self.source_column.normalizer_fn is not None:
-            config["sample_ids"] = self._sample_ids()
+            config["normalized_samples"] = self._normalized_samples()
         return config
 
     def get_dense_tensor(self, features: Features, state: State) -> Tensor:
@@ -192,15 +196,17 @@ class BucketizedColumn(BuiltInCategorical, DenseColumn):
         firsts = torch.arange(values.shape[1], device=values.device) * (len(self.boundaries) + 1)
         return torch.bucketize(values, boundaries, right=True) + firsts
 
-    def _sample_ids(self) -> list[int] | None:
-        """The ids of fixed numbers, in runs. They stand for the normaliser, which is code."""
-        sizes = torch.logspace(-6, 12, 1500, dtype=torch.float64, device="cpu").float()
-        samples = torch.cat([-sizes.flip(0), sizes])[:, None].repeat(1, self.source_column.width)
+    def _normalized_samples(self) -> list[str] | None:
+        """What the normaliser makes of fixed numbers. They stand for it, since it is code."""
+        source = self.source_column
+        sizes = [1.3 * 3.0**power for power in range(-8, 20)]
+        samples = torch.tensor([0, *sizes, *(-size for size in sizes)], device="cpu").float()
         try:
-            ids = self._bucketize(samples).sum(1)
+            results = source._normalized(samples[:, None].repeat(1, source.width)).double()
         except Exception:  # it may accept only some values, dtypes or devices
             return None
-        return torch.stack(ids.unique_consecutive(return_counts=True), dim=1).flatten().tolist()
+        mixed = results.cpu() @ torch.arange(1, source.width + 1, device="cpu").double()
+        return [f"{value:.7g}" for value in mixed.tolist()]
 
 
 def number_arguments(

@@ -34,12 +34,12 @@ def read(op: str, key: str, data: Any) -> Feature:
             )
         return _from_tensor(key, data, ())
     if isinstance(data, np.ndarray) and data.ndim > 1:
-        levels = _regular_levels(data.shape, None)
+        levels = regular_levels(data.shape, None)
         return _from_arrow(op, key, _to_arrow(op, key, data.reshape(-1), data), levels, data.shape)
     return _from_arrow(op, key, _to_arrow(op, key, data, data), (), (len(data),))
 
 
-def _regular_levels(shape: tuple[int, ...], device: torch.device | None) -> tuple[Tensor, ...]:
+def regular_levels(shape: tuple[int, ...], device: torch.device | None) -> tuple[Tensor, ...]:
     levels, count = [], shape[0]
     for size in shape[1:]:
         steps = torch.arange(count + 1, device=device or "cpu")
@@ -50,8 +50,8 @@ def _regular_levels(shape: tuple[int, ...], device: torch.device | None) -> tupl
 
 def _from_tensor(key: str, values: Tensor, ragged: tuple[Tensor, ...]) -> Feature:
     shape = tuple(values.shape)
-    levels = (*ragged, *_regular_levels(shape, values.device))
-    levels = levels or _regular_levels((shape[0], 1), values.device)
+    levels = (*ragged, *regular_levels(shape, values.device))
+    levels = levels or regular_levels((shape[0], 1), values.device)
     return Feature(key, values.reshape(-1), levels, None if ragged else shape[1:])
 
 
@@ -133,7 +133,7 @@ def _from_arrow(
             array = pc.list_flatten(array)
         levels.append(running_sum(lengths))
         array = _decoded(array)
-    offsets = tuple(levels) or _regular_levels((len(array), 1), None)
+    offsets = tuple(levels) or regular_levels((len(array), 1), None)
 
     present = _to_tensor(array.is_valid()) if array.null_count else None
     values = _convert(array)

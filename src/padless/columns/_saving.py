@@ -14,6 +14,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ KEY = "_extra_state"  # where torch puts it
 FORMAT = "padless.columns"
 VERSION = 1
 
-# These may differ between training and serving, and change no result.
+# An embedding may differ in these between training and serving: they change no result.
 _FREE_SETTINGS = ("trainable", "sparse")
 
 _MAKERS: dict[str, Callable[..., Any]] = {
@@ -115,27 +116,29 @@ class Saved:
             result.append(column)
         return result, swapped
 
-    def rebuild(self, given: Iterable[DenseColumn]) -> list[DenseColumn]:
+    def rebuild(self, given: Iterable[DenseColumn], advice: str) -> list[DenseColumn]:
+        """The saved columns. Those that hold code must be `given`, or else `advice` is."""
         supplied = {column.name: column for column in given}
+        for name, saved in self.columns.items():
+            if name not in supplied and _holds_code(saved):
+                raise ValueError(
+                    f"{self.op}: column {name!r} uses a custom class or a normalizer_fn, and code "
+                    f"is not saved. {advice}"
+                )
         return [
-            supplied.pop(name) if name in supplied else self._make(name, saved)
+            supplied.pop(name) if name in supplied else self._make(saved)
             for name, saved in self.columns.items()
         ] + list(supplied.values())
 
-    def _make(self, name: str, saved: Any) -> Any:
+    def _make(self, saved: Any) -> Any:
         if isinstance(saved, list):
-            return [self._make(name, item) for item in saved]
+            return [self._make(item) for item in saved]
         if not isinstance(saved, dict):
             return saved
         if "vocabulary" in saved:
             return self._vocabulary(saved["vocabulary"])
         kind = saved["type"]
-        if kind.startswith("custom") or saved["config"].get("normalizer_fn"):
-            raise ValueError(
-                f"{self.op}.from_state_dict: column {name!r} uses a custom class or a "
-                "normalizer_fn, and code is not saved. Pass the column in `columns`."
-            )
-        config = {key: self._make(name, value) for key, value in saved["config"].items()}
+        config = {key: self._make(value) for key, value in saved["config"].items()}
         if kind != "shared_embedding_column":
             return _MAKERS[kind](**config)
         (column,) = _embedding.shared_embeddings([config.pop("categorical_column")], **config)
@@ -177,9 +180,20 @@ class Saved:
         return swapped[id(value)] if attributes else value
 
 
+def _holds_code(saved: Any) -> bool:
+    if isinstance(saved, list):
+        return any(map(_holds_code, saved))
+    if not isinstance(saved, dict) or "type" not in saved:
+        return False
+    config = saved["config"]
+    own = saved["type"].startswith("custom") or config.get("normalizer_fn") is not None
+    return own or any(map(_holds_code, config.values()))
+
+
 def _copy(column: FeatureColumn, attributes: dict[str, Any]) -> FeatureColumn:
     column = copy.copy(column)
-    vars(column).pop("_label", None)
+    for derived in ("_definition", "_label"):
+        vars(column).pop(derived, None)
     vars(column).update(attributes)
     return column
 
@@ -191,10 +205,15 @@ def _vocabulary_columns(columns: Sequence[DenseColumn]) -> list[VocabularyCatego
 
 def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
+        free = _FREE_SETTINGS if "combiner" in ours else ()
         for key in {**ours, **theirs}:
-            if key not in _FREE_SETTINGS:
+            if key not in free:
                 inner = path if key == "config" else f"{path}.{key}"
                 yield from _differences(inner, ours.get(key), theirs.get(key))
+    elif path.endswith(".normalized_samples") and ours and theirs:
+        # Another machine's mathematical functions may round otherwise.
+        if not np.allclose(np.float64(ours), np.float64(theirs), 1e-5, 1e-6, equal_nan=True):
+            yield path[1:], ours, theirs
     elif isinstance(ours, list) and path.endswith(".keys") and len(ours) == len(theirs or ()):
         for place, pair in enumerate(zip(ours, theirs, strict=True)):
             yield from _differences(f"{path}[{place}]", *pair)
@@ -203,6 +222,6 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
 
 
 def _explain(path: str, ours: Any, theirs: Any) -> str:
-    if path.endswith("sample_ids"):
-        return "its normalizer_fn puts numbers in other buckets"
+    if path.endswith("normalized_samples"):
+        return "its normalizer_fn gives other numbers"
     return f"{path} is {ours!r:.200} but was {theirs!r:.200}"

@@ -30,6 +30,7 @@ class Vocabulary:
 
     def __init__(self, entries: Any) -> None:
         self.entries = entries
+        self._size = len(entries)  # the compiler cannot ask Arrow
         self.is_text = not pa.types.is_integer(entries.type)
         if self.is_text:
             sizes = pc.binary_length(entries).to_numpy().astype("<i8")
@@ -40,7 +41,7 @@ class Vocabulary:
         self.digest = hashlib.sha256(content).hexdigest()[:32]
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return self._size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and self.digest == other.digest
