@@ -17,9 +17,8 @@ class Backend(NamedTuple):
 def backends_at_hand():
     """The one that PADLESS_BACKEND names, or else every build this CPU runs, and a GPU's."""
     gpu = torch.cuda.is_available() and not INTERPRETED
-    names = [*_native.builds(), *(["triton"] if gpu else [])]
-    if forced := os.environ.get("PADLESS_BACKEND"):
-        names = [forced]
+    forced = os.environ.get("PADLESS_BACKEND")
+    names = [forced] if forced else [*_native.builds(), *(["triton"] if gpu else [])]
     return [Backend(name, "cuda" if name == "triton" and gpu else "cpu") for name in names]
 
 

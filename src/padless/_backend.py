@@ -57,6 +57,8 @@ def _choose(device_type: str, setting: bytes) -> str:
         return _choose_for_cpu(forced)
     if device_type != "cuda":
         return _fall_back("reference", f"it has no kernels for {device_type} devices")
+    if torch.version.hip is not None:
+        return _fall_back("reference", "its GPU kernels are for NVIDIA's cards")
     if importlib.util.find_spec("triton") is None:
         return _fall_back("reference", "Triton is not installed")
     return "triton"

@@ -4,11 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from layers import OPTIONS, leaves, make_layer
 from support import INTERPRETED
 
 import padless
 from padless import Ragged, optim
 from padless.ops import update
+from padless.ops.recurrent import run_layer
 
 pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
@@ -21,10 +23,17 @@ def dropout_add(dtype, size):
     padless.dropout_add(x, x).backward(x)
 
 
-def recurrent(layer, dtype, hidden, size, **options):
-    x = torch.zeros(size, 24, dtype=dtype, requires_grad=True)
-    output = layer(24, hidden, dtype=dtype, **options)(Ragged.from_lengths(x, [1] * size))[0].values
-    output.backward(output)
+def recurrent(cell, dtype, hidden, layout, options, size):
+    lengths = [1] * (size - 1) + [size % 7]
+    layer, inputs = leaves(make_layer(cell, lengths, 8, hidden, layout, options), dtype)
+    output = run_layer(layer).output
+    torch.autograd.grad(output, inputs, output)
+
+
+def exact(call, size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+        call(size)
 
 
 def bags(dtype, width, kind, in_backward, size, weighted=False, **options):
@@ -52,13 +61,18 @@ def steps(dtype, size):
 CALLS = [
     partial(dropout_add, torch.bfloat16),
     partial(dropout_add, torch.float64),
-    partial(recurrent, padless.nn.LSTM, torch.float16, 256),
     partial(bags, torch.bfloat16, 32, optim.RowwiseAdagrad, True, mode="max", max_norm=1.0),
     partial(bags, torch.float32, 64, optim.Adagrad, False, weighted=True),
     partial(steps, torch.float64),
+    partial(recurrent, "lstm", torch.float16, 256, "batch_first", OPTIONS),  # a team
+    partial(recurrent, "lstm", torch.bfloat16, 64, "ragged", ["bias"]),  # a lone member
+    partial(recurrent, "gru", torch.float32, 200, "packed", OPTIONS),
+    partial(recurrent, "gru_reset_before", torch.float32, 768, "ragged", []),  # streamed weights
+    partial(exact, partial(recurrent, "gru", torch.float32, 21, "time_major", ["state"])),
 ]
 
 
+@pytest.mark.filterwarnings("error:padless is using a slower shape")
 @pytest.mark.parametrize("name", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_once_and_fits(name):
     card = CARDS[name]

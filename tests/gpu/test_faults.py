@@ -61,7 +61,7 @@ def test_a_fault_is_named_once_and_made_safe(device, kind, data, safe, error, me
 
 def test_a_check_on_a_copy_runs_once_it_has_arrived(monkeypatch):
     arrived = False
-    event = SimpleNamespace(query=lambda: arrived, synchronize=lambda: None)
+    event = SimpleNamespace(query=lambda: arrived)
     stream = SimpleNamespace(record_event=lambda: event)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)

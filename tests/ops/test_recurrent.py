@@ -85,6 +85,8 @@ def test_supplied_gates_give_the_gradients_before_the_activations(backend, cell)
     (expected,) = torch.autograd.grad(result.output, exact.x, upstream)
 
     ours, _ = leaves(layer, torch.float32)
-    found = layer_gradients(ours, result.states, result.gates, upstream, None)
+    found = layer_gradients(
+        ours, result.states, result.gates, upstream, None, of_x=True, of_gates=True
+    )
     assert_near(found.gates, expected)
     assert_near(found.x, expected)

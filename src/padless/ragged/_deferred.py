@@ -72,7 +72,8 @@ def _capturing() -> bool:
 def _check_copies(wait: bool) -> Exception | None:
     while _copies and (wait or _copies[0].arrived.query()):
         arrived, check, args = _copies.popleft()
-        arrived.synchronize()
+        if wait:
+            arrived.synchronize()
         try:
             check(*args)
         except (ValueError, IndexError) as error:

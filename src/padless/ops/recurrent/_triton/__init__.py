@@ -175,9 +175,9 @@ class _Call:
         resets = None if layer.resets is None else layer.resets.contiguous()
         self.given = (_dense(layer.h0), _dense(layer.c0), _dense(layer.masks), resets)
         self.weights = _both_directions(layer)
-        precision = shapes.HALF if x.dtype != torch.float32 else _float32_precision()
-        self.sizes = _sizes(layer.cell, layer.hidden, layer.directions, precision)
         self.device = device_of(x)
+        precision = shapes.HALF if x.dtype != torch.float32 else _float32_precision(self.device)
+        self.sizes = _sizes(layer.cell, layer.hidden, layer.directions, precision)
         self.blocks = shapes.blocks_for(self.sizes, self.device)
 
     def multiply(
@@ -216,10 +216,12 @@ class _Call:
             _granted[key] = device
 
 
-def _float32_precision() -> int:
-    """As cuDNN's layers have it. The switch is about GPUs, so the interpreter is always exact."""
-    tf32 = not INTERPRETED and torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return shapes.TF32 if tf32 else shapes.EXACT
+def _float32_precision(device: Device) -> int:
+    """As cuDNN's layers have it: TF32 by default, on the cards that have it."""
+    if INTERPRETED or device.capability < 80:
+        return shapes.EXACT
+    switches: Any = torch.backends.cudnn
+    return shapes.TF32 if switches.rnn.fp32_precision == "tf32" else shapes.EXACT
 
 
 @functools.cache

@@ -101,6 +101,8 @@ def _shared_memory(loop: Loop, backward: bool) -> int:
 
 @functools.cache
 def blocks_for(sizes: Sizes, device: Device) -> Blocks:
+    if device.capability < 80:  # Triton multiplies there without tensor cores, in registers
+        return Blocks(64, 64, 16, 4, 1)
     if sizes.precision != HALF:
         return Blocks(64, 64, 32, 4, 3)
     if sizes.hidden >= 512 and device.shared_memory >= 128 * 1024:
