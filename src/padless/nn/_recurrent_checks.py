@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from padless._backend import CPU_BUILDS, backend_for, warn_once
+from padless._onnx import refuse
 from padless.ops._checks import check_floats, check_same_device
 
 
@@ -76,5 +77,6 @@ def _has_bfloat16_products() -> bool:
 
 
 def warn_unfused(op: str, reason: str) -> None:
+    refuse(op, reason)
     if not torch.compiler.is_compiling():
         warn_once(f"padless has no fused {op} kernel for {reason}, and uses plain PyTorch.")

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from padless._backend import CPU_BUILDS, backend_for
+from padless._onnx import exporting
 from padless.ragged._deferred import raise_deferred
 
 P = ParamSpec("P")
@@ -24,7 +25,8 @@ R = TypeVar("R")
 
 def wants_reference(tensor: Tensor) -> bool:
     """Whether an op on `tensor` must run as plain PyTorch, which any transform can see through."""
-    return backend_for(_device_type(tensor)) == "reference" or _transformed()
+    # An export to ONNX needs the registered op, and never runs it.
+    return (backend_for(_device_type(tensor)) == "reference" and not exporting()) or _transformed()
 
 
 def kernels(package: str, tensor: Tensor) -> ModuleType:

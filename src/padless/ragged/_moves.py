@@ -61,6 +61,8 @@ class _Take(torch.autograd.Function):
 
 
 def row_of_each_item(offsets: Tensor, total: int | None = None) -> Tensor:
+    if torch.compiler.is_exporting():
+        return count_rows(offsets, total)
     if total is None or offsets.is_cpu:
         return torch.repeat_interleave(offsets[1:] - offsets[:-1], output_size=total)
     return search_rows(offsets, total)
@@ -69,6 +71,16 @@ def row_of_each_item(offsets: Tensor, total: int | None = None) -> Tensor:
 def search_rows(offsets: Tensor, total: int) -> Tensor:
     """Slower on a CPU, but it names real rows even if the offsets later fail their check."""
     return torch.searchsorted(offsets[1:-1], torch.arange(total, device=offsets.device), right=True)
+
+
+def count_rows(offsets: Tensor, total: Any) -> Tensor:
+    """By counting the rows that have ended: ONNX has no search, and its repeat is quadratic."""
+    if total is None:
+        total = offsets[-1].item()
+        torch._check(total >= 0)
+    ends = offsets[1:].clamp(0, total)
+    ended = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)
+    return ended[:-1].clamp(max=ends.shape[0] - 1)
 
 
 def coordinates(offsets: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
