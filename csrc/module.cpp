@@ -14,6 +14,7 @@ void bind_lookup(nb::module_& m);
 void bind_row_gradients(nb::module_& m);
 void bind_update(nb::module_& m);
 void bind_scratch(nb::module_& m);
+void bind_id_index(nb::module_& m);
 
 // The builds that this CPU can run, slowest first.
 static nb::list builds() {
@@ -54,4 +55,5 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   bind_row_gradients(m);
   bind_update(m);
   bind_scratch(m);
+  bind_id_index(m);
 }

@@ -12,7 +12,7 @@ from padless.ops.pool import pool
 from padless.ragged import Ragged, collate
 
 if TYPE_CHECKING:
-    from padless import columns, compat
+    from padless import columns, compat, distributed
 
 __all__ = [
     "Ragged",
@@ -21,6 +21,7 @@ __all__ = [
     "collate",
     "columns",
     "compat",
+    "distributed",
     "dropout_add",
     "embedding",
     "embedding_bag",
@@ -31,7 +32,7 @@ __all__ = [
 ]
 
 # These take long to import, so that waits until they are first used.
-_LAZY = ("columns", "compat")
+_LAZY = ("columns", "compat", "distributed")
 
 if not TYPE_CHECKING:
 

@@ -46,6 +46,11 @@ class State(nn.Module):
         """The dtype of the layer's result and, by default, of its variables."""
         return self._like.dtype
 
+    @property
+    def trainable(self) -> bool:
+        """False if the layer was made with `trainable=False`."""
+        return self._trainable
+
     def create_variable(
         self,
         column: FeatureColumn,

@@ -1,0 +1,156 @@
+"""How a trainer's call reaches the shards: directly, or across a process group.
+
+A call is JSON that must be the same on every trainer, with a message for each shard. A shard sees
+the messages of all trainers at once, in the order of their ranks, and answers each.
+"""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from padless.distributed._errors import ClusterError, describe, revive
+from padless.distributed._shard import Call, Shard
+from padless.distributed._wire import Message, Wire
+
+CLOSE = {"op": "close"}
+
+
+class Engine(ABC):
+    """Trainers are the first ranks, and the shards are on the last."""
+
+    rank, trainers, shards = 0, 1, 1
+    wire: Wire | None = None
+    ended: str | None = None  # why no more calls can be made
+
+    def ask(self, call: Call, requests: Sequence[Message] | None = None) -> list[Message]:
+        """Each shard's answer. An error on any shard is raised on every trainer."""
+        if self.ended:
+            raise ClusterError(f"The cluster cannot be used: {self.ended}")
+        return self._ask(call, requests or [Message()] * self.shards)
+
+    def gather(self, purpose: str, work: Callable[[], Any]) -> list[Any]:
+        """Every trainer's result of `work()`, as JSON data. If one raises an error, all do."""
+        mine: Exception | None = None
+        try:
+            outcome = {"result": work()}
+        except Exception as error:
+            mine, outcome = error, {"error": describe(error, self.rank)}
+        requests = [Message(outcome)] + [Message()] * (self.shards - 1)
+        outcomes = self.ask({"op": "gather", "for": purpose}, requests)[0].data
+        if mine is not None:
+            raise mine
+        return _results(outcomes)
+
+    @abstractmethod
+    def _ask(self, call: Call, requests: Sequence[Message]) -> list[Message]: ...
+
+    def close(self) -> None:
+        self.ended = self.ended or "it is closed."
+
+
+class LocalEngine(Engine):
+    def __init__(self, shards: int) -> None:
+        self.shards = shards
+        self._held = [Shard(number, shards) for number in range(shards)]
+
+    def _ask(self, call: Call, requests: Sequence[Message]) -> list[Message]:
+        pairs = zip(self._held, requests, strict=True)
+        return [shard.answer(call, [request])[0] for shard, request in pairs]
+
+    def close(self) -> None:
+        super().close()
+        self._held = []
+
+
+class GroupEngine(Engine):
+    wire: Wire
+
+    def __init__(self, group: Any, servers: int, timeout: float) -> None:
+        self.wire, self._timeout, self._servers = Wire(group), timeout, servers
+        self.rank, self.trainers = self.wire.rank, self.wire.size - servers
+        self.shards = servers or self.trainers
+        self._first_shard = self.wire.size - self.shards
+        number = self.rank - self._first_shard
+        self._shard = Shard(number, self.shards) if number >= 0 else None
+
+    def agree(self, call: Call) -> None:
+        """Check that every rank, servers included, makes this same call."""
+        messages = self._exchange(dict.fromkeys(range(self.wire.size), Message(call)), call["op"])
+        self._agreed([message.data for message in messages.values()])
+
+    def serve(self) -> None:
+        while not self.ended:
+            self._take_turn({}, "serve")
+
+    def close(self) -> None:
+        if self._servers and self.rank < self.trainers and not self.ended:
+            self.ask(CLOSE)
+        super().close()
+        self._shard = None
+
+    def _ask(self, call: Call, requests: Sequence[Message]) -> list[Message]:
+        if self.rank >= self.trainers:
+            raise RuntimeError(
+                f"Rank {self.rank} is a server, so it calls only cluster.serve(). Keep the rest of "
+                "the program under `if not cluster.is_server`."
+            )
+        # Every rank is told the call, so that all of them find a disagreement at once.
+        messages = [Message()] * self._first_shard + list(requests)
+        outgoing = {rank: m._replace(data=[call, m.data]) for rank, m in enumerate(messages)}
+        answers = list(self._take_turn(outgoing, call["op"]).values())
+        data = _results([answer.data for answer in answers])
+        return [answer._replace(data=each) for answer, each in zip(answers, data, strict=True)]
+
+    def _take_turn(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
+        self.ended = f"a call to {doing} was interrupted."  # if so, the ranks are out of step
+        requests = list(self._exchange(outgoing, doing).values())
+        call = self._agreed([request.data[0] for request in requests])
+        if call == CLOSE:
+            self.ended, self._shard = "it is closed.", None
+            return {}
+        answers = self._answer(call, [each._replace(data=each.data[1]) for each in requests])
+        received = self._exchange(dict(enumerate(answers)), doing)
+        self.ended = None
+        return received
+
+    def _answer(self, call: Call, requests: list[Message]) -> list[Message]:
+        if self._shard is None:
+            return []
+        try:
+            answers = self._shard.answer(call, requests)
+        except Exception as error:
+            return [Message({"error": describe(error, self.rank)})] * self.trainers
+        return [answer._replace(data={"result": answer.data}) for answer in answers]
+
+    def _agreed(self, calls: list[Call]) -> Call:
+        for rank, call in enumerate(calls):
+            if call != calls[0]:
+                self.ended = (
+                    f"the trainers' calls disagree. Rank 0 made {json.dumps(calls[0]):.1000}, but "
+                    f"rank {rank} made {json.dumps(call):.1000}. Every trainer must make the same "
+                    "calls in the same order, with empty input if it has none."
+                )
+                raise ClusterError(f"Rank {self.rank} found that {self.ended}")
+        return calls[0]
+
+    def _exchange(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
+        start = time.monotonic()
+        try:
+            return self.wire.exchange(outgoing)
+        except ClusterError:
+            raise
+        except RuntimeError as error:
+            cause = "has died, or has left without closing the cluster"
+            if time.monotonic() - start >= 0.9 * self._timeout:
+                cause = f"is frozen, or was busy for over the timeout of {self._timeout:g} s"
+            self.ended = f"another rank {cause}. Restart every rank, and load the last checkpoint."
+            raise ClusterError(f"Rank {self.rank} could not {doing}: {self.ended}") from error
+
+
+def _results(outcomes: Sequence[Mapping[str, Any]]) -> list[Any]:
+    for outcome in outcomes:
+        if "error" in outcome:
+            raise revive(outcome["error"])
+    return [outcome["result"] for outcome in outcomes]

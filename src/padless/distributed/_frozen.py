@@ -1,0 +1,60 @@
+"""A growing table that has left its cluster, for serving."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from padless.distributed._ids import initial_rows
+
+
+class FrozenTable(nn.Module):
+    """The rows that a table had, and a fixed index of their ids. `to_local` makes these.
+
+    An id with no row gets its initial row, as in evaluation on the cluster. Loading a state dict
+    replaces the ids and the rows, however many there are.
+
+    Attributes:
+        ids: `[V]` int64, ascending.
+        weight: `[V, dim]`, the row of each. It is a buffer, so it is not trained.
+    """
+
+    ids: Tensor
+    weight: Tensor
+
+    def __init__(self, name: str, ids: Tensor, weight: Tensor, seed: int, init_std: float) -> None:
+        super().__init__()
+        self.name, self.dim, self.seed, self.init_std = name, weight.shape[1], seed, init_std
+        self.register_buffer("ids", ids)
+        self.register_buffer("weight", weight)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The `[N, dim]` rows of `[N]` int64 ids."""
+        if self.ids.shape[0] == 0:
+            return self._initial(ids)
+        places = torch.searchsorted(self.ids, ids).clamp_max(self.ids.shape[0] - 1)
+        rows, unknown = self.weight.index_select(0, places), self.ids[places] != ids
+        if torch.compiler.is_compiling() or not ids.is_cpu:  # no size may depend on the ids
+            return torch.where(unknown[:, None], self._initial(ids), rows)
+        return rows.index_put_((unknown,), self._initial(ids[unknown]))
+
+    def _initial(self, ids: Tensor) -> Tensor:
+        return initial_rows(ids, self.dim, self.seed, self.init_std, self.weight.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r}, {self.ids.shape[0]}, {self.dim}"
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.seed, self.init_std], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        seed, self.init_std = state.tolist()
+        self.seed = int(seed)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        ids, weight = state_dict.get(f"{prefix}ids"), state_dict.get(f"{prefix}weight")
+        if ids is not None and weight is not None and weight.shape == (*ids.shape, self.dim):
+            self.ids = self.ids.new_empty(ids.shape)
+            self.weight = self.weight.new_empty(weight.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

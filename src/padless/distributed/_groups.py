@@ -1,0 +1,47 @@
+"""The process groups of a cluster."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from padless.distributed._engine import GroupEngine
+from padless.distributed._spec import check_amount, check_count
+
+DEFAULT_TIMEOUT = timedelta(minutes=5)
+
+
+def connect(
+    servers: int, timeout: float | timedelta | None, trainer_backend: str | None
+) -> tuple[GroupEngine, Any]:
+    """This rank's engine and, on a trainer, the trainers' group."""
+    op = "Cluster.from_process_group"
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            f"{op}: call torch.distributed.init_process_group first, or use Cluster.local()."
+        )
+    ranks = dist.get_world_size()
+    servers = check_count(op, f"with {ranks} ranks, servers", servers, 0, ranks - 1)
+    timeout = _inherited_timeout() if timeout is None else timeout
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if check_amount(op, "timeout", seconds) < 0.001:
+        raise ValueError(f"{op}: timeout must be at least a millisecond, got {timeout!r}.")
+    timeout = timedelta(seconds=seconds)
+
+    # Rows are in host memory at one end at least, so they go by gloo whatever the trainers use.
+    everyone = dist.new_group(backend="gloo", timeout=timeout)
+    engine = GroupEngine(everyone, servers, seconds)
+    engine.agree({"op": "connect", "servers": servers})
+    trainers = dist.new_group(list(range(ranks - servers)), timeout, trainer_backend)
+    return engine, trainers if engine.rank < engine.trainers else None
+
+
+def _inherited_timeout() -> timedelta:
+    """The default group's, unless it was left at torch's 30 or 10 minutes."""
+    world: Any = dist.group.WORLD
+    try:
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):  # torch has no public way to ask
+        return DEFAULT_TIMEOUT
+    unset = (dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout)
+    return DEFAULT_TIMEOUT if timeout in unset else timeout

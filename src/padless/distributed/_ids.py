@@ -1,0 +1,68 @@
+"""What follows from an id alone: its bucket, its shard and its initial row.
+
+Checkpoints depend on these definitions. csrc/id_index.cpp computes the same, bit for bit.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from padless._backend import native
+
+BUCKETS = 2**16
+
+# SplitMix64's constants, as int64s.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
+
+
+class Route(NamedTuple):
+    """Each id once, with `distinct[positions] == ids`; and how many in turn are each shard's."""
+
+    distinct: Tensor
+    positions: Tensor
+    sizes: list[int]
+
+
+def route(ids: Tensor, shards: int) -> Route:
+    """Route `[N]` contiguous int64 ids on the host."""
+    distinct, positions = torch.empty_like(ids), torch.empty_like(ids, dtype=torch.int32)
+    sizes = native().route_ids(ids, shards, distinct, positions)
+    return Route(distinct[: sum(sizes)], positions, sizes)
+
+
+def bucket_range(shard: int, shards: int) -> range:
+    """The buckets of a shard: those for which `bucket * shards // BUCKETS == shard`."""
+    return range(-(-shard * BUCKETS // shards), -(-(shard + 1) * BUCKETS // shards))
+
+
+def buckets_of(ids: Tensor) -> Tensor:
+    return _shift(_mix(ids), 48)
+
+
+def initial_scale(deviation: float) -> float:
+    """What gives the sum of four uniform 16-bit numbers this standard deviation."""
+    return deviation / math.sqrt((2**32 - 1) / 3)
+
+
+def initial_rows(ids: Tensor, width: int, seed: int, std: float, dtype: torch.dtype) -> Tensor:
+    """The `[N, width]` rows that ids start with."""
+    columns = torch.arange(width, device=ids.device) * _GOLDEN
+    bits = _mix(_mix(_mix(ids) ^ seed)[:, None] + columns)
+    pairs = (bits & 0xFFFF0000FFFF) + ((bits >> 16) & 0xFFFF0000FFFF)
+    sums = ((pairs + (pairs >> 32)) & 0xFFFFFFFF) - 2 * 0xFFFF
+    return (sums.to(torch.promote_types(dtype, torch.float32)) * initial_scale(std)).to(dtype)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x + _GOLDEN
+    x = (x ^ _shift(x, 30)) * _FIRST
+    x = (x ^ _shift(x, 27)) * _SECOND
+    return x ^ _shift(x, 31)
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & (2 ** (64 - bits) - 1)

@@ -1,0 +1,124 @@
+"""Embedding layers over a sharded table, and over one that has been frozen for serving."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from padless.distributed._fetch import Fetched, Table, Wanted, fetch, untraced
+from padless.distributed._table import ShardedTable
+from padless.nn._embedding import EmbeddingBag, _as_ragged
+from padless.ops.embedding import look_up_bags, look_up_each
+from padless.ragged import Ragged
+
+
+class TableLayer(nn.Module):
+    """It has the attributes of torch's layers, so that a layer can change class in place."""
+
+    table: Table
+    trainable = True
+    num_embeddings: int | None = None
+    scale_grad_by_freq = False
+    _native: type[nn.Module] | None = None  # the class that it replaced
+
+    def __init__(
+        self, table: Table, dtype: torch.dtype, padding_idx: int | None, max_norm: float | None
+    ) -> None:
+        super().__init__()
+        self.table, self.embedding_dim = table, table.dim
+        self.padding_idx, self.max_norm = padding_idx, max_norm
+        self._like = torch.empty(0, dtype=dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # It follows `.to` as a buffer would, but DDP does not broadcast it at every step.
+        self._like = fn(self._like)
+        return super()._apply(fn, recurse)
+
+    def _fetch(self, ids: Any) -> Fetched:
+        limit, op = self.num_embeddings, self._op
+        wanted = Wanted(op, self.table, ids, self.trainable, limit, self.padding_idx)
+        return fetch([wanted], self.training, self._like.dtype)[0]
+
+    @property
+    def _op(self) -> str:
+        return f"{self.__class__.__name__}({self.table.name!r})"
+
+    def extra_repr(self) -> str:
+        options = {name: getattr(self, name, None) for name in ("mode", "padding_idx", "max_norm")}
+        given = [f"{name}={value!r}" for name, value in options.items() if value is not None]
+        return ", ".join([repr(self.table.name), f"dim={self.table.dim}", *given])
+
+
+class EachLayer(TableLayer):
+    def forward(self, input: Any) -> Any:
+        """The row of each id, in a Ragged or a tensor like `input`."""
+        if isinstance(input, Tensor) and input.is_nested:
+            return self.forward(Ragged.from_nested(input)).to_nested()
+        rows, ids, padding = self._fetch(input)
+        if self.max_norm is not None:
+            norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+            long = norms > self.max_norm
+            rows = rows * torch.where(long, self.max_norm / torch.where(long, norms, 1), 1)
+        sparse = self.max_norm is None  # the gradient of that scaling must be dense
+        return look_up_each(self._op, ids, rows, padding, sparse, self.scale_grad_by_freq)
+
+
+class BagLayer(TableLayer):
+    mode = "mean"
+    include_last_offset = False
+    _split: Any = EmbeddingBag._split
+
+    def forward(
+        self,
+        input: Ragged | Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Ragged | Tensor | None = None,
+        *,
+        weights: Ragged | Tensor | None = None,
+    ) -> Any:
+        """A vector for each bag. `weights` is another name for `per_sample_weights`."""
+        op, bags = self._op, _as_ragged(input)
+        if weights is not None and per_sample_weights is not None:
+            raise TypeError(f"{op}: pass weights or per_sample_weights, not both.")
+        weights = _as_ragged(per_sample_weights if weights is None else weights)
+        if isinstance(bags, Tensor) and bags.dim() == 1:
+            bags = self._split(bags, offsets)
+        elif offsets is not None:
+            raise ValueError(
+                f"{op}: offsets must be None unless input is one-dimensional. Pass weights by name."
+            )
+        rows, ids, padding = self._fetch(bags)
+        return look_up_bags(
+            op, ids, rows, self.mode, weights, padding, self.max_norm, True, self.scale_grad_by_freq
+        )
+
+
+class ShardedEmbedding(EachLayer):
+    """A row for each id, from a sharded table. `Cluster.embedding` makes one.
+
+    Attributes:
+        table: Its `ShardedTable`.
+        trainable: Whether the table learns from this layer's lookups.
+    """
+
+    table: ShardedTable
+    forward = untraced(EachLayer.forward)
+
+
+class ShardedEmbeddingBag(BagLayer):
+    """A pooled vector for each bag of ids, from a sharded table. `Cluster.embedding_bag` makes one.
+
+    It is called as `padless.nn.EmbeddingBag` is, and has the attributes of `ShardedEmbedding`.
+    """
+
+    table: ShardedTable
+    forward = untraced(BagLayer.forward)
+
+
+class FrozenEmbedding(EachLayer):
+    """What `to_local` makes of a `ShardedEmbedding` that grows. Its `table` is a `FrozenTable`."""
+
+
+class FrozenEmbeddingBag(BagLayer):
+    """What `to_local` makes of a `ShardedEmbeddingBag` that grows."""

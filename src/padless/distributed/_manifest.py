@@ -1,0 +1,112 @@
+"""The manifest, which names every file of a checkpoint. Renaming it into place commits a save."""
+
+import errno
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from padless.distributed._errors import CheckpointError
+from padless.distributed._files import sync_folder, write_synced
+from padless.distributed._ids import BUCKETS
+from padless.distributed._spec import DTYPES, check_count, make_spec
+
+NAME = "manifest.json"
+FORMAT = "padless.distributed"
+VERSION = 1
+FOLDER = re.compile(r"step-[0-9]{1,20}-[0-9a-f]{16}")
+_FILE = re.compile(r"[a-z0-9-]{1,64}\.safetensors")
+
+Manifest = dict[str, Any]
+
+
+def commit(path: Path, contents: Manifest) -> None:
+    manifest = {"format": FORMAT, "version": VERSION} | contents
+    text = json.dumps(manifest | {"sha256": checksum(manifest)}, indent=1)
+    folder = path / contents["folder"]
+    write_synced(folder / NAME, f"{text}\n".encode())
+    sync_folder(folder)
+    sync_folder(path)
+    (folder / NAME).replace(path / NAME)
+    sync_folder(path)
+
+
+def checksum(manifest: Manifest) -> str:
+    """Of the contents and not the layout, which an editor or git may change."""
+    contents = {key: value for key, value in manifest.items() if key != "sha256"}
+    text = json.dumps(contents, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def read(path: Path) -> Manifest:
+    """The checked manifest. FileNotFoundError means that nothing has been committed."""
+    file = path / NAME
+    try:
+        manifest = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise not_found(path) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file} is damaged, or not a checkpoint's: {error}.") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise CheckpointError(f"{file} is not the manifest of a {FORMAT} checkpoint.")
+    if manifest.get("version") != VERSION:
+        raise CheckpointError(
+            f"{file} has format version {manifest.get('version')!r}, but this release of padless "
+            f"reads version {VERSION}."
+        )
+    if manifest.get("sha256") != checksum(manifest):
+        raise CheckpointError(f"{file} is damaged, or was edited: its checksum does not match.")
+    try:
+        _check(manifest)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise CheckpointError(f"{file} is damaged: {type(error).__name__}: {error}") from None
+    return manifest
+
+
+def not_found(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No checkpoint has been saved", str(path / NAME))
+
+
+def _check(manifest: Manifest) -> None:
+    check_count("the manifest", "step", manifest["step"], 0, 2**63)
+    _check_name(manifest["folder"], FOLDER)
+    for entry in _listed(manifest, "extra", 1):
+        if entry is not None:
+            _check_entry(entry)
+    names = set()
+    for table in _listed(manifest, "tables", 0):
+        name = table["name"]
+        op, fields = f"table {name!r}", ("init_std", "seed", "optimizer", "options")
+        spec = make_spec(op, name, table["dim"], DTYPES[table["dtype"]], *map(table.get, fields))
+        table.update(spec._asdict())
+        check_count(op, "steps", table["steps"], 0, 2**62)
+        if name in names:
+            raise ValueError(f"{op} is listed twice.")
+        names.add(name)
+        end = 0
+        for entry in _listed(table, "files", 1):
+            _check_entry(entry)
+            check_count(op, "rows", entry["rows"], 0, entry["bytes"])
+            first, last = entry["buckets"]
+            check_count(op, "a file's first bucket", first, end, end)
+            end = check_count(op, "a file's last bucket", last, end + 1, BUCKETS)
+        check_count(op, "the last file's last bucket", end, BUCKETS, BUCKETS)
+
+
+def _listed(parent: Manifest, key: str, least: int) -> list[Any]:
+    if not isinstance(parent[key], list) or len(parent[key]) < least:
+        raise TypeError(f"{key} must be a list of at least {least}, got {parent[key]!r:.80}.")
+    return parent[key]
+
+
+def _check_entry(entry: Manifest) -> None:
+    _check_name(entry["file"], _FILE)
+    _check_name(entry["sha256"], re.compile("[0-9a-f]{64}"))
+    check_count(entry["file"], "bytes", entry["bytes"], 0, 2**63)
+
+
+def _check_name(name: str, pattern: re.Pattern[str]) -> None:
+    """No pattern has a separator, so no path leads out of the checkpoint."""
+    if not pattern.fullmatch(name):
+        raise ValueError(f"{name!r:.80} does not have the form {pattern.pattern}.")

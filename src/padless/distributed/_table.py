@@ -1,0 +1,193 @@
+"""A trainer's handle on a sharded table, and the exchanges that fetch rows and push gradients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from padless.distributed._engine import Engine
+from padless.distributed._ids import Route, route
+from padless.distributed._memory import join, recycled
+from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount, widened
+from padless.distributed._wire import Message
+from padless.ops._checks import check_choice, check_floats
+from padless.ops.lookup import sum_by_id
+from padless.ragged._checks import as_integers
+
+CHUNK_BYTES = 2**24  # of rows in one exchange, when a whole table is moved
+_MOST_PENDING = 16  # gradients of one table, before they are summed to save memory
+
+
+class Gradient(NamedTuple):
+    """Distinct ids, grouped by shard; their `[U, D]` gradients; and how many are each shard's."""
+
+    ids: Tensor
+    values: Tensor
+    sizes: list[int]
+
+
+class ShardedTable:
+    """A table of a cluster: `cluster.tables[name]`, or `layer.table`.
+
+    Every method is collective. A deep copy of a model refers to the same tables as the original.
+
+    Example:
+        >>> from padless.distributed import Cluster
+        >>> table = Cluster.local(shards=2).embedding("item", dim=1).table
+        >>> table.write([2**40, -7], torch.tensor([[1.0], [2.0]]))
+        >>> table.ids().tolist(), table.read([-7]).tolist()
+        ([-7, 1099511627776], [[2.0]])
+    """
+
+    def __init__(self, engine: Engine, spec: Spec) -> None:
+        self._engine, self._spec = engine, spec
+        self._pending: list[Gradient] = []
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def dim(self) -> int:
+        return self._spec.dim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self._spec.dtype]
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. To follow a schedule, set it alike on every trainer."""
+        return self._spec.options["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        options = self._spec.options | {"lr": check_amount(repr(self), "lr", value)}
+        self._spec = self._spec._replace(options=options)
+
+    def shard_sizes(self) -> list[int]:
+        """The number of rows on each shard."""
+        answers = self._engine.ask({"op": "count", "table": self.name})
+        return [answer.data["rows"] for answer in answers]
+
+    def ids(self) -> Tensor:
+        """Every id that has a row, ascending."""
+        pieces, most = [], max(CHUNK_BYTES // 8 // self._engine.shards, 1)
+        for start in range(0, max(self.shard_sizes()) + 1, most):
+            call = {"op": "list", "table": self.name, "start": start, "stop": start + most}
+            pieces += [answer.ids[0] for answer in self._engine.ask(call)]
+        return torch.cat(pieces).sort().values
+
+    def read(self, ids: Any, part: str = WEIGHT) -> Tensor:
+        """A copy, on the host, of the rows of `[N]` ids. It creates none.
+
+        Args:
+            part: `"weight"`, or some optimizer state under the name that `torch.optim` gives it.
+        """
+        check_choice("ShardedTable.read", "part", part, self._spec.parts)
+        routed = route(_host_ids("ShardedTable.read", ids), self._engine.shards)
+        return pull([self], [routed], [False], part)[0][routed.positions]
+
+    def write(self, ids: Any, rows: Tensor) -> None:
+        """Set the `[N, dim]` rows of distinct ids. Where trainers differ, the last one wins."""
+        op = "ShardedTable.write"
+        ids = _host_ids(op, ids)
+        if check_floats(op, "rows", rows).shape != (ids.shape[0], self.dim):
+            raise ValueError(
+                f"{op}: rows must have shape {[ids.shape[0], self.dim]}, got {list(rows.shape)}."
+            )
+        distinct, positions, sizes = route(ids, self._engine.shards)
+        if distinct.shape != ids.shape:
+            repeated = int(distinct[positions.bincount().argmax()])
+            raise ValueError(f"{op}: ids must be distinct, but {repeated} is repeated.")
+        ordered = recycled(rows.shape, self.dtype)
+        ordered.index_copy_(0, positions.long(), rows.detach().to("cpu", self.dtype))
+        pieces = zip(distinct.split(sizes), ordered.split(sizes), strict=True)
+        requests = [Message(None, [its_ids], [its_rows]) for its_ids, its_rows in pieces]
+        self._engine.ask({"op": "write", "table": self.name}, requests)
+
+    def __repr__(self) -> str:
+        return f"ShardedTable({self.name!r}, {self._spec.layout})"
+
+    def __deepcopy__(self, _: Any) -> "ShardedTable":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"Table {self.name!r} lives on a cluster and cannot be pickled. Use cluster.save, or "
+            "call to_local(model) first."
+        )
+
+    def _receive(self, routed: Route, grad: Tensor) -> None:
+        """Keep the gradient of the rows that were fetched for `routed`, until the next step."""
+        ids, _, sizes = routed
+        if grad.is_sparse:
+            rows, grad = grad._indices()[0], grad._values()
+            if not bool((rows[1:] > rows[:-1]).all()):
+                rows, grad = sum_by_id(rows, grad)
+            if rows.shape != ids.shape:  # padding, and ids that first and last pass over
+                rows = rows.cpu()
+                ends = torch.searchsorted(rows, rows.new_tensor([0, *sizes]).cumsum(0))
+                ids, sizes = ids[rows], ends.diff().tolist()
+        values = grad.detach().to("cpu", widened(self.dtype)).contiguous()
+        self._pending.append(Gradient(ids, values, sizes))
+        if len(self._pending) > _MOST_PENDING:
+            self._pending = [self._merged()]
+
+    def _merged(self) -> Gradient:
+        if len(self._pending) == 1:
+            return self._pending[0]
+        ids, values, _ = zip(*self._pending, strict=True)
+        distinct, positions, sizes = route(join(ids), self._engine.shards)
+        return Gradient(distinct, sum_by_id(positions, join(values))[1], sizes)
+
+
+def pull(
+    tables: Sequence[ShardedTable], routes: Sequence[Route], create: Sequence[bool], part: str
+) -> list[Tensor]:
+    """The rows of each route's distinct ids, in one exchange with the tables' cluster."""
+    engine = tables[0]._engine
+    ids = [routed.distinct.split(routed.sizes) for routed in routes]
+    rooms = []
+    if engine.wire is None:  # the shards can write straight to where the rows are wanted
+        for table, (distinct, _, sizes) in zip(tables, routes, strict=True):
+            row_shape, dtype = table._spec.parts[part]
+            rooms.append(recycled((distinct.shape[0], *row_shape), dtype).split(sizes))
+    requests = [
+        Message(ids=[each[shard] for each in ids], room=[each[shard] for each in rooms])
+        for shard in range(engine.shards)
+    ]
+    wanted = [[table.name, creates] for table, creates in zip(tables, create, strict=True)]
+    answers = engine.ask({"op": "lookup", "tables": wanted, "part": part}, requests)
+    return [join(pieces) for pieces in zip(*(answer.rows for answer in answers), strict=True)]
+
+
+def push(engine: Engine, tables: Sequence[ShardedTable], scale: float) -> None:
+    """Send every waiting gradient, once, and have the shards take a step."""
+    waiting = {table.name: table._merged() for table in tables if table._pending}
+    for table in tables:
+        table._pending = []
+    ids = [each.ids.split(each.sizes) for each in waiting.values()]
+    values = [each.values.split(each.sizes) for each in waiting.values()]
+    requests = [
+        Message(list(waiting), [each[shard] for each in ids], [each[shard] for each in values])
+        for shard in range(engine.shards)
+    ]
+    rates = {table.name: table.lr for table in tables}
+    engine.ask({"op": "step", "lr": rates, "scale": scale}, requests)
+
+
+def chunk_rows(table: ShardedTable) -> int:
+    return CHUNK_BYTES // (table.dim * table.dtype.itemsize + 8) + 1
+
+
+def read_in_chunks(table: ShardedTable, ids: Tensor) -> Tensor:
+    rows = torch.empty(ids.shape[0], table.dim, dtype=table.dtype, device="cpu")
+    for some, out in zip(ids.split(chunk_rows(table)), rows.split(chunk_rows(table)), strict=True):
+        out.copy_(table.read(some))
+    return rows
+
+
+def _host_ids(op: str, ids: Any) -> Tensor:
+    return as_integers(op, "ids", ids).to("cpu", torch.int64).contiguous()
