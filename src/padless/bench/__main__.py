@@ -19,6 +19,7 @@ SUITES = [
     "packing",
     "columns",
     "block_lstm",
+    "distributed",
 ]
 
 
