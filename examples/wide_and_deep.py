@@ -27,6 +27,7 @@ WORDS = [field for field in UCI_FIELDS if field not in [*NUMBERS, "fnlwgt", "inc
 NEEDED = [*NUMBERS, *WORDS, "income"]
 OTHER_NAMES = {"gender": "sex", "educational_num": "education_num", "class": "income"}
 MISSING = ["", "?", "NA", "N/A", "NULL", "null", "NaN", "nan"]
+WHOLE_NUMBER = r"\d+(\.0{1,2})?|\d(\.\d+)?[eE]\+?\d+"  # not 1.000, which may mean a thousand
 LABELS = {"<=50K": 0.0, ">50K": 1.0}
 
 
@@ -89,7 +90,7 @@ def read_census(path: str) -> pd.DataFrame:
             frame[key] = text.str.rstrip(".").str.upper().map(LABELS)
             bad, expected = frame[key].isna(), " or ".join(LABELS)
         else:
-            frame[key] = pd.to_numeric(text.where(text.str.fullmatch(r"\d+(\.0{1,2})?")))
+            frame[key] = pd.to_numeric(text.where(text.str.fullmatch(WHOLE_NUMBER)))
             bad, expected = frame[key].isna() & text.notna(), "a whole number in plain digits"
         if bad.any():
             line = bad.idxmax()

@@ -220,9 +220,15 @@ class TestVocabularies:
     @pytest.mark.parametrize("tail", [0, 1, 3])
     @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
     def test_a_file_reads_as_the_clean_one(self, tmp_path, ending, tail, encoding):
-        words = ["é", " b", "c\x0b\u2028d\t", " "]
+        words = ["é", " ", " b", "c\x0b\u2028d\t"]
         content = (ending.join(words) + ending * tail).encode(encoding)
         assert self.column(tmp_path, content).vocabulary_list == words
+
+    def test_a_last_line_of_spaces_is_an_entry_only_if_the_size_includes_it(self, tmp_path):
+        with pytest.warns(UserWarning, match="line 2 of .* only white space"):
+            assert self.column(tmp_path, b"a\n \n\n").vocabulary_list == ["a"]
+        assert self.column(tmp_path, b"a\n \n", vocabulary_size=2).vocabulary_list == ["a", " "]
+        assert self.column(tmp_path, b"7\n\n \n", dtype=int).vocabulary_list == [7]
 
     @pytest.mark.parametrize(
         ("content", "options", "message"),

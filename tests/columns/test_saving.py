@@ -222,6 +222,14 @@ def test_encoded_input_compiles_whole(make):
         assert_close(*results)
 
 
+def test_raw_input_is_encoded_outside_the_compiled_graph():
+    words = fc.categorical_column_with_vocabulary_list("pet", ["cat", "dog"])
+    layer = fc.DenseFeatures([fc.indicator_column(words)])
+    assert torch.compile(layer, backend="eager")(BATCH).tolist() == [[0, 1], [0, 0], [1, 0]]
+    layer, x = fc.DenseFeatures([fc.numeric_column("x", 2)]), torch.randn(3, 2)
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")({"x": x}), x)
+
+
 def test_importing_padless_leaves_arrow_until_columns_are_used():
     code = "import padless, sys; assert 'pyarrow' not in sys.modules; padless.columns.DenseFeatures"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -125,8 +125,15 @@ class SharedEmbeddingColumn(EmbeddingColumn):
 
 
 def _truncated_normal(table: Tensor) -> None:
-    deviation = 1 / math.sqrt(table.shape[1])
-    nn.init.trunc_normal_(table, std=deviation, a=-2 * deviation, b=2 * deviation)
+    """Redraws only the outliers, which is several times quicker than `nn.init.trunc_normal_`."""
+    if table.is_meta:
+        return
+    for part in table.view(-1).split(2**20):
+        outside = (part.normal_().abs() > 2).nonzero()[:, 0]
+        while len(outside):
+            part[outside] = drawn = part.new_empty(len(outside)).normal_()
+            outside = outside[drawn.abs() > 2]
+        part /= math.sqrt(table.shape[1])
 
 
 def _options(

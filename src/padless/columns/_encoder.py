@@ -12,7 +12,7 @@ from torch import Tensor
 from padless.columns._arguments import WrongTypeError
 from padless.columns._base import CategoricalColumn, DenseColumn, FeatureColumn, ancestry, parents
 from padless.columns._features import Features, part_key
-from padless.columns._numeric import Numbers
+from padless.columns._numeric import Numbers, NumericColumn
 from padless.columns._sequence import SequenceSource, agree_on_steps
 from padless.ragged import Ragged
 
@@ -59,10 +59,20 @@ class Encoder:
         return encoded
 
     def open(self, batch: Any, device: torch.device | None) -> Features:
+        if torch.compiler.is_compiling() and not self._is_encoded(batch):
+            # The compiler would trace into Arrow and NumPy, and fail there.
+            batch = torch.compiler.disable(self.__call__)(batch)
         features = Features(batch, device)
         if self._sequences and not any(key in features for key, _ in self._sequences):
             agree_on_steps([source for _, source in self._sequences], features)
         return features
+
+    def _is_encoded(self, batch: Any) -> bool:
+        return isinstance(batch, dict) and all(
+            key in batch
+            or (type(column) is NumericColumn and torch.is_tensor(batch.get(column.key)))
+            for key, (_, column) in self._parts.items()
+        )
 
     def _add_inputs(self, column: DenseColumn) -> None:
         if isinstance(column, Numbers):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padless.columns._arguments import WrongTypeError
@@ -68,7 +69,9 @@ class Feature:
             return self
         if not self.is_text:
             return self.without(self.values == -1)
-        return self.without(torch.from_numpy(pc.binary_length(self.values).to_numpy() == 0))
+        bounds = string_bounds(self.values)
+        empty = bounds[1:] == bounds[:-1]
+        return self.without(torch.from_numpy(empty)) if np.count_nonzero(empty) else self
 
     def as_text(self, op: str) -> Feature:
         if self.is_text:
@@ -118,6 +121,14 @@ class Feature:
         if len(self.values) and (feature.present is None or feature.present.any()):
             found = self.describe(feature.present)
             raise WrongTypeError(f"{op}: expected {expected}, but {found}.{advice}")
+
+
+def string_bounds(strings: Any) -> NDArray[Any]:
+    """`[N + 1]`: where each entry of an Arrow binary array starts among its bytes."""
+    if not len(strings):
+        return np.zeros(1, np.int64)
+    size = 8 if pa.types.is_large_binary(strings.type) else 4
+    return np.frombuffer(strings.buffers()[1], f"i{size}", len(strings) + 1, strings.offset * size)
 
 
 def row_of(offsets: Tensor, item: int) -> int:

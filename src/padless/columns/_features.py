@@ -234,7 +234,7 @@ def _to_bags(column: CategoricalColumn, features: Features) -> Bags:
     flat, levels = ids.flat_values, ids._levels
     if column.is_sequence and len(levels) == 1:
         levels = (*levels, torch.arange(flat.shape[0] + 1, device=flat.device))
-    keep = flat >= 0 if flat.numel() and flat.min() < 0 else None
+    keep = flat >= 0 if flat.numel() and flat.min().item() < 0 else None
 
     def known(values: Tensor) -> Ragged:
         return nest(select(Ragged._trusted(values, levels[-1]), keep), levels[:-1])

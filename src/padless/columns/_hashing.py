@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padless._backend import backend_for, native
+from padless.columns._feature import string_bounds
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -24,10 +25,8 @@ def fingerprints(values: Any) -> Hashes:
     if isinstance(values, Tensor):
         native().fingerprint_integers(values.cpu().contiguous().numpy(), out)
     elif len(out):
-        _, offsets, data = values.buffers()
-        kind = np.dtype(np.int64 if values.type == pa.large_binary() else np.int32)
-        bounds = np.frombuffer(offsets, kind, len(out) + 1, values.offset * kind.itemsize)
-        native().fingerprint_strings(np.frombuffer(data or b"", np.uint8), bounds, out)
+        data = np.frombuffer(values.buffers()[2] or b"", np.uint8)
+        native().fingerprint_strings(data, string_bounds(values), out)
     return out
 
 

@@ -1,6 +1,6 @@
 """From lists, arrays, tensors and the columns of data frames to a `Feature`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from numbers import Integral, Number
 from typing import Any
 
@@ -16,6 +16,13 @@ from padless.ragged import Ragged
 from padless.ragged._checks import first_true, running_sum
 
 _ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_VIEWS_AS = {
+    pa.string().id: pa.binary(),
+    pa.binary().id: pa.binary(),
+    pa.large_string().id: pa.large_binary(),
+    pa.large_binary().id: pa.large_binary(),
+}
+_TEXT_TYPES = {*_VIEWS_AS, pa.string_view().id, pa.binary_view().id, pa.binary(1).id}
 
 
 def read(op: str, key: str, data: Any) -> Feature:
@@ -151,11 +158,13 @@ def _from_arrow(
 
 def _decoded(array: Any) -> Any:
     """Undo the dictionary, run-end and extension encodings."""
+    if isinstance(array, pa.ChunkedArray) and array.num_chunks == 1:
+        array = array.chunk(0)
     kind = array.type
     if pa.types.is_dictionary(kind):
         chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
         parts = [_unviewed(chunk.dictionary).take(chunk.indices) for chunk in chunks]
-        return pa.chunked_array(parts, None if parts else kind.value_type)
+        return _decoded(pa.chunked_array(parts, None if parts else kind.value_type))
     if pa.types.is_run_end_encoded(kind):
         return _decoded(pc.run_end_decode(array))
     if isinstance(kind, pa.FixedShapeTensorType):
@@ -180,42 +189,22 @@ def _items_of_fixed_lists(array: Any) -> Any:
 def _convert(array: Any) -> Any:
     """A tensor of numbers or one array of binary, without nulls; None for any other type."""
     kind = array.type
-    if _is_any(kind, *_TEXT_TYPES):
-        chunked = isinstance(array, pa.ChunkedArray)
-        # With 64-bit offsets, chunks can be joined whatever their size.
-        small = kind in (pa.string(), pa.binary()) and not (chunked and array.num_chunks > 1)
-        if chunked and array.num_chunks == 1:
-            array, chunked = array.chunk(0), False
-        if small and not chunked:
-            array = array.view(pa.binary())
-        else:
+    if kind.id in _TEXT_TYPES:
+        if isinstance(array, pa.Array) and kind.id in _VIEWS_AS:
+            array = array.view(_VIEWS_AS[kind.id])
+        else:  # with 64-bit offsets, chunks can be joined whatever their size
             array = array.cast(pa.large_binary())
-            array = array.combine_chunks() if chunked else array
+            array = array if isinstance(array, pa.Array) else array.combine_chunks()
         return array.fill_null(b"") if array.null_count else array
     if pa.types.is_null(kind):
         return torch.zeros(len(array), dtype=torch.int64, device="cpu")
     if pa.types.is_decimal(kind):
         array = array.cast(pa.float64())
-    elif not _is_any(kind, pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean):
+    elif not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_()):
         return None
     if array.null_count:
         array = array.fill_null(pa.scalar(0).cast(array.type))
     return _to_tensor(array)
-
-
-_TEXT_TYPES = (
-    pa.types.is_string,
-    pa.types.is_large_string,
-    pa.types.is_string_view,
-    pa.types.is_binary,
-    pa.types.is_large_binary,
-    pa.types.is_binary_view,
-    pa.types.is_fixed_size_binary,
-)
-
-
-def _is_any(kind: Any, *tests: Callable[[Any], bool]) -> bool:
-    return any(test(kind) for test in tests)
 
 
 def _to_tensor(array: Any) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import hashlib
 import os
+import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,14 @@ def from_list(op: str, values: Any) -> Vocabulary:
 def from_file(op: str, path: str | os.PathLike[str], size: int | None, text: bool) -> Vocabulary:
     where = repr(os.fspath(path))
     lines = _lines(op, where, Path(path).read_bytes())
+    while len(lines) > (size or 0) and not lines[-1].strip():
+        # TensorFlow takes a line of spaces for an entry, but at the end it is more likely a slip.
+        if lines.pop() and text and size is None:
+            warnings.warn(
+                f"{op}: line {len(lines) + 1} of {where} holds only white space, and is ignored. "
+                "If it is an entry, give a vocabulary_size that includes it.",
+                stacklevel=3,
+            )
     if len(lines) < (size or 1):
         raise ValueError(f"{op}: {where} has {len(lines)} entries, but must have {size or 1}.")
     lines = lines[:size]
