@@ -1,10 +1,13 @@
 #include "groups.h"
 
+#include "row_sums.h"
+
 namespace padless {
 namespace {
 
 constexpr int kDigitBits = 11;  // as many places to write to as the caches can follow
 constexpr int64_t kUsesPerThread = 4096;
+constexpr int64_t kStaged = 1024;  // elements of gradient summed before they are handed on
 using Counts = std::array<uint32_t, 1 << kDigitBits>;
 
 template <class T>
@@ -113,16 +116,34 @@ __attribute__((noinline)) void sort(Group<T>& group, int64_t bags, int thread, i
   if (thread == 0) find_starts(group, from, to);
 }
 
-template <class T, class W>
-PADLESS_INLINE uint32_t which(const Group<T>& group, const Use<W>& use) {
-  return use.source & ((1u << group.shift) - 1);
-}
+// The Job, for sum_rows, of a plain group's gradients.
+template <class T>
+struct GradientSums {
+  using W = Wide<T>;
 
-// Where the gradient of a use's bag starts.
-template <class T, class W>
-PADLESS_INLINE int64_t offset(const Group<T>& group, const Use<W>& use, int64_t stride) {
-  return (use.source >> group.shift) * stride + group.columns[which(group, use)];
-}
+  const Use<W>* uses;
+  const uint32_t* starts;
+  const int64_t* columns;
+  int shift;
+  const T* values;
+  int64_t count, grad_stride;
+  W* out;
+  int64_t first, stride;
+
+  int64_t start(int64_t r) const { return starts[r]; }
+  bool skips(int64_t) const { return false; }
+  W scale(int64_t i) const { return uses[i].scale; }
+
+  int64_t offset(int64_t i) const {
+    const uint32_t source = uses[i].source;
+    return (source >> shift) * grad_stride + columns[source & ((1u << shift) - 1)];
+  }
+
+  template <class Store>
+  PADLESS_INLINE void finish(int64_t r, int64_t, Store store) const {
+    store(out + (r - first) * stride, [](Vec<W> sum) { return sum; });
+  }
+};
 
 // A row's gradient, where max, min or max_norm reshape each term.
 template <class T, class W>
@@ -132,8 +153,8 @@ void sum_shaped(const Group<T>& group, int64_t r, const T* grad, const int32_t* 
   fill_row(sum, 0, width);
   for (int64_t u = group.starts[r]; u < group.starts[r + 1]; ++u) {
     const Use<W>& use = group.uses[u];
-    const Lookup<T>& lookup = *group.lookups[which(group, use)];
-    const int64_t at = offset(group, use, stride);
+    const Lookup<T>& lookup = *group.lookups[use.source & ((1u << group.shift) - 1)];
+    const int64_t at = (use.source >> group.shift) * stride + lookup.column;
     if (lookup.has_winners()) {
       copy_won(term, grad + at, winners + at, use.place, width);
     } else {
@@ -199,32 +220,29 @@ void Groups<T>::sum(const Array& grad_array, const Array& winners_array, int thr
   for (size_t t = 0; t < groups_.size(); ++t) {
     tasks.add(t, groups_[t].distinct, [&](int64_t r) { return cost_before(groups_[t], r); });
   }
-  const RowSums<T> sums(call_.widest, Tasks::threads_for(work, threads));
+  const Buffers<W> buffers(std::max(call_.widest, kStaged), Tasks::threads_for(work, threads));
   tasks.run([&](int thread, size_t t, int64_t first, int64_t last) {
     const Group<T>& group = groups_[t];
-    auto emit = [&](int64_t r, int n, W* rows, int64_t gap, const W*) {
-      for (int i = 0; call_.by_frequency && i < n; ++i) {
-        W uses = group.starts[r + i + 1] - group.starts[r + i];
-        for (int64_t c = 0; c < gap; c += kLanes<T>)
-          store(rows + i * gap + c, load(rows + i * gap + c) / uses);
+    const int64_t gap = round_up(std::max<int64_t>(group.width, 1), kLanes<T>);
+    W* sums = buffers.get(thread, 0);
+    for (int64_t n; first < last; first += n) {
+      n = std::clamp<int64_t>(kStaged / gap, 1, last - first);
+      if (group.plain) {
+        const GradientSums<T> job{group.uses,  group.starts, group.columns.data(),
+                                  group.shift, grad,         group.starts[group.distinct],
+                                  stride,      sums,         first,
+                                  gap};
+        sum_rows<T>(job, first, first + n, group.width);
       }
-      sink(t, r, n, rows, gap);
-    };
-    if (!group.plain) {
-      for (int64_t r = first; r < last; ++r) {
-        sum_shaped(group, r, grad, winners, stride, sums.spare(thread, 0), sums.spare(thread, 1));
-        emit(r, 1, sums.spare(thread, 0), group.width, nullptr);
+      for (int64_t r = first; r < first + n && (!group.plain || call_.by_frequency); ++r) {
+        W* sum = sums + (r - first) * gap;
+        if (!group.plain) sum_shaped(group, r, grad, winners, stride, sum, buffers.get(thread, 1));
+        const W uses = call_.by_frequency ? group.starts[r + 1] - group.starts[r] : 1;
+        for_vectors<T>(0, group.width,
+                       [=](int64_t c, auto lanes) { store(sum + c, load(sum + c, lanes) / uses); });
       }
-      return;
+      sink(t, first, n, sums, gap);
     }
-    auto fill = [&](int64_t begin, int n, const T** __restrict rows, W* __restrict scales) {
-      for (int j = 0; j < n; ++j) {
-        const Use<W>& use = group.uses[begin + j];
-        rows[j] = grad + offset(group, use, stride);
-        scales[j] = use.scale;
-      }
-    };
-    sums.run(thread, group.starts, first, last, group.width, fill, emit);
   });
 }
 

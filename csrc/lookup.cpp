@@ -4,52 +4,73 @@
 //   winners    [B, width]   int32: for max and min, the place in its bag of the row that was taken
 #include "lookup.h"
 
+#include "row_sums.h"
+
 namespace padless {
 namespace {
 
-template <class T>
-void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, const RowSums<T>& sums,
-              int thread, Wide<T> empty, T* out, int64_t stride) {
+// The Job, for sum_rows, of sum, mean and sqrtn.
+template <class T, class Id>
+struct BagSums {
   using W = Wide<T>;
-  const int64_t width = lookup.width, padding = lookup.padding;
-  const T *values = lookup.values, *zeros = sums.zeros();
-  auto fill = [&](int64_t begin, int n, const T** __restrict rows, W* __restrict scales) {
-    lookup.ids.visit([&](auto ids) {
-      for (int j = 0; j < n; ++j) {
-        int64_t id = ids[begin + j];
-        rows[j] = id == padding ? zeros : values + id * width;
-        scales[j] = id != padding;
-      }
-    });
-    if (const W* weights = lookup.weights) {
-      for (int j = 0; j < n; ++j) {
-        W weight = weights[begin + j];
-        scales[j] = scales[j] != 0 ? weight : 0;
-      }
-    }
-    for (int j = 0; lookup.clips() && j < n; ++j) {
-      lookup.prefetch_after(begin + j);
-      scales[j] *= lookup.clip(rows[j]);
-    }
-  };
-  const bool counted = !lookup.weights && !lookup.clips();  // then the scales add up to the length
-  const Mode mode = lookup.mode;
-  const int64_t* offsets = lookup.offsets;
-  auto finish = [=, &lookup](int64_t bag, const W* sum, W total) {
+
+  const T* values;
+  Id ids;
+  const int64_t* offsets;
+  int64_t count, width, padding;
+  const W* scales;  // each weight times what max_norm does to its row, or a single 1
+  int64_t scaled;   // all ones, or 0 for that single 1
+  bool plain;       // whether a bag's result is its sum
+  const Lookup<T>& lookup;
+  W empty;
+  T* out;
+  int64_t stride;
+
+  int64_t start(int64_t bag) const { return offsets[bag]; }
+  int64_t offset(int64_t i) const { return ids[i] * width; }
+  bool skips(int64_t i) const { return ids[i] == padding; }
+  W scale(int64_t i) const { return scales[i & scaled]; }
+
+  template <class Store>
+  PADLESS_INLINE void finish(int64_t bag, int64_t terms, Store store) const {
     T* to = out + bag * stride;
-    if (empty != 0 && offsets[bag] == offsets[bag + 1]) return fill_row(to, empty, width);
-    if (mode == kSum) return copy_row(to, sum, width);
-    W divisor = !counted        ? lookup.divisor(offsets[bag], offsets[bag + 1])
-                : mode == kMean ? total
-                                : std::sqrt(total);
-    if (divisor == 0) return fill_row(to, 0, width);
-    for_vectors<T>(0, width,
-                   [=](int64_t i, auto lanes) { store(to + i, load(sum + i) / divisor, lanes); });
-  };
-  sums.run(thread, offsets, first, last, width, fill,
-           [&](int64_t bag, int n, const W* sum, int64_t gap, const W* totals) {
-             for (int r = 0; r < n; ++r) finish(bag + r, sum + r * gap, totals[r]);
-           });
+    if (plain) [[likely]]
+      return store(to, [](Vec<W> sum) { return sum; });
+    W divisor = lookup.mode == kSum    ? terms > 0
+                : lookup.mode == kMean ? terms
+                                       : std::sqrt(W(terms));
+    if (lookup.weights && terms) divisor = lookup.divisor(offsets[bag], offsets[bag + 1]);
+    const Vec<W> otherwise = splat(terms ? W(0) : empty);
+    store(to, [=](Vec<W> sum) { return splat(divisor) == 0 ? otherwise : sum / divisor; });
+  }
+};
+
+// `clipped` has room for a scale for each id, if the lookup has a max_norm.
+template <class T>
+void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* clipped, Wide<T> empty,
+              T* out, int64_t stride) {
+  const Wide<T>* weights = lookup.weights;
+  for (int64_t i = lookup.start(first); lookup.clips() && i < lookup.start(last); ++i) {
+    lookup.prefetch_after(i);
+    clipped[i] = lookup.clip(lookup.row(lookup.ids[i])) * (weights ? weights[i] : 1);
+  }
+  const Wide<T> one = 1, *scales = lookup.clips() ? clipped : weights;
+  lookup.ids.visit([&]<class Id>(Id ids) {
+    const BagSums<T, Id> job{lookup.values,
+                             ids,
+                             lookup.offsets,
+                             lookup.count,
+                             lookup.width,
+                             lookup.padding,
+                             scales ? scales : &one,
+                             scales ? -1 : 0,
+                             lookup.mode == kSum && empty == 0,
+                             lookup,
+                             empty,
+                             out,
+                             stride};
+    sum_rows<T>(job, first, last, lookup.width);
+  });
 }
 
 // A min is the max of the negated rows. `best` and `place` are working memory.
@@ -101,30 +122,41 @@ void take_one(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T> empt
   }
 }
 
-void require_tables(const CallArgs& args, size_t table) {
+void require_table(const CallArgs& args, size_t table) {
   if (!std::get<1>(args).at(table)) throw std::invalid_argument("a table is missing.");
 }
 
 void forward(const CallArgs& args, Array out_array, Array winners_array, int threads) {
   with_float_type(out_array, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, out_array.size(0));
-    for (size_t table = 0; table < call.tables; ++table) require_tables(args, table);
+    const Call<T> call = checked_call<T>(args, out_array.size(0), true);
+    for (size_t table = 0; table < call.tables; ++table) require_table(args, table);
     const int64_t stride = call.width;
     T* out = out_array.data<T>("out", {call.bags, stride});
     int32_t* winners = winners_array.optional<int32_t>("winners", {call.bags, stride});
     prefer_huge_pages(out, call.bags * stride * sizeof(T));
-    const RowSums<T> sums(call.widest, Tasks::threads_for(call.work, threads));
+    const Buffers<Wide<T>> buffers(call.widest, Tasks::threads_for(call.work, threads));
+    std::vector<int64_t> places{0};  // in `clipped`
+    for (const Lookup<T>& each : call.lookups) {
+      places.push_back(places.back() + (each.clips() ? each.count : 0));
+    }
+    const Scratch clipped(places.back() * sizeof(Wide<T>));
+    std::atomic<bool> sound = true;  // one thread alone would take a tenth of the call to check
     for_each_range(call, threads, [&](int thread, const auto& lookup, int64_t first, int64_t last) {
+      if (!lookup.is_sound(first, last)) return sound.store(false);
       T* to = out + lookup.column;
       if (lookup.mode <= kSqrtn) {
-        return sum_bags(lookup, first, last, sums, thread, call.empty, to, stride);
+        Wide<T>* scales = clipped.as<Wide<T>>() + places[&lookup - call.lookups.data()];
+        return sum_bags(lookup, first, last, scales, call.empty, to, stride);
       }
       if (!lookup.has_winners()) return take_one(lookup, first, last, call.empty, to, stride);
       for (int64_t bag = first; bag < last; ++bag) {
-        take_extreme(lookup, bag, call.empty, sums.spare(thread, 0), sums.spare(thread, 1),
+        take_extreme(lookup, bag, call.empty, buffers.get(thread, 0), buffers.get(thread, 1),
                      to + bag * stride, winners ? winners + lookup.column + bag * stride : nullptr);
       }
     });
+    if (sound) return;
+    checked_call<T>(args, call.bags);
+    throw std::invalid_argument("ids or offsets changed during a lookup.");
   });
 }
 
@@ -159,7 +191,7 @@ void weight_gradients(const CallArgs& args, Array grad_array, const std::vector<
     for (const Lookup<T>& lookup : call.lookups) {
       outs.push_back(arrays.at(outs.size()).template optional<Wide<T>>("out", {lookup.count}));
       if (!outs.back()) continue;
-      require_tables(args, lookup.table);
+      require_table(args, lookup.table);
       if (!lookup.weights || !lookup.offsets) throw std::invalid_argument("weights are missing.");
     }
     for_each_range(call, threads, [&](int, const auto& lookup, int64_t first, int64_t last) {

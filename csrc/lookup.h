@@ -21,6 +21,10 @@ using CallArgs =
     std::tuple<std::string, std::vector<Array>, std::vector<std::pair<int64_t, int64_t>>,
                std::vector<LookupArgs>, nb::handle, double, bool>;
 
+struct Positions {
+  int64_t operator[](int64_t i) const { return i; }
+};
+
 // int32 or int64 ids or, where Python passed None, the positions themselves.
 class Ids {
  public:
@@ -44,32 +48,36 @@ class Ids {
     wide_ ? body(wide_) : narrow_ ? body(narrow_) : body(Positions{});
   }
 
-  // The first of `count` positions whose id is not in [0, rows), or -1.
-  int64_t first_outside(int64_t count, int64_t rows) const {
+  // Whether the ids at [begin, end) are all in [0, rows).
+  bool within(int64_t begin, int64_t end, int64_t rows) const {
     int64_t signs = 0;
     visit([&](auto ids) {
-      for (int64_t i = 0; i < count; ++i) signs |= ids[i] | (rows - 1 - uint64_t(ids[i]));
+      for (int64_t i = begin; i < end; ++i) signs |= ids[i] | (rows - 1 - uint64_t(ids[i]));
     });
-    if (signs >= 0) return -1;
-    int64_t i = 0;
-    while (uint64_t((*this)[i]) < uint64_t(rows)) ++i;
-    return i;
+    return signs >= 0;
   }
 
  private:
-  struct Positions {
-    int64_t operator[](int64_t i) const { return i; }
-  };
   const int64_t* wide_ = nullptr;
   const int32_t* narrow_ = nullptr;
 };
 
 inline void check_ids(const std::string& op, const Ids& ids, int64_t count, int64_t rows) {
-  int64_t at = ids.first_outside(count, rows);
-  if (at < 0) return;
+  if (ids.within(0, count, rows)) return;
+  int64_t at = 0;
+  while (at < count - 1 && ids.within(at, at + 1, rows)) ++at;
   throw std::out_of_range(op + ": id " + std::to_string(ids[at]) + " at position " +
                           std::to_string(at) + " is out of range for a table of " +
                           std::to_string(rows) + " rows.");
+}
+
+// Whether offsets[first] to offsets[last] start at 0 or more, and never fall.
+inline bool rising(const int64_t* offsets, int64_t first, int64_t last) {
+  int64_t signs = offsets[first];
+  for (int64_t b = first; b < last; ++b) {
+    signs |= offsets[b + 1] | (uint64_t(offsets[b + 1]) - offsets[b]);
+  }
+  return signs >= 0;
 }
 
 inline void check_offsets(const std::string& op, const int64_t* offsets, int64_t bags,
@@ -79,9 +87,7 @@ inline void check_offsets(const std::string& op, const int64_t* offsets, int64_t
                                 std::to_string(at) + " holds " + std::to_string(offsets[at]) + ".");
   };
   if (offsets[0] != 0) fail("start at 0", 0);
-  int64_t signs = 0;
-  for (int64_t b = 1; b <= bags; ++b) signs |= offsets[b] | (uint64_t(offsets[b]) - offsets[b - 1]);
-  for (int64_t b = 1; signs < 0; ++b) {
+  for (int64_t b = 1, end = rising(offsets, 0, bags) ? 0 : bags; b <= end; ++b) {
     if (offsets[b] < offsets[b - 1]) fail("not decrease", b);
   }
   if (offsets[bags] != count) fail("end at the number of values, " + std::to_string(count), bags);
@@ -109,6 +115,12 @@ struct Lookup {
   bool clips() const { return max_norm >= 0; }
   bool has_winners() const { return mode == kMax || mode == kMin; }
   const T* row(int64_t id) const { return values + id * width; }
+
+  // Whether the bags [first, last) have good offsets and ids.
+  bool is_sound(int64_t first, int64_t last) const {
+    if (offsets && !(rising(offsets, first, last) && offsets[last] <= count)) return false;
+    return ids.within(start(first), start(last), rows);
+  }
 
   // The row of a position a little after `i`. The cost of a lookup is these cache misses.
   PADLESS_INLINE void prefetch_after(int64_t i) const {
@@ -180,9 +192,11 @@ struct Call {
   }
 };
 
-// Checks every id and offset, since a tensor can change in place at any time before this.
+// Checks every id and offset, since a tensor can change in place at any time before this. With
+// `ends_only` it checks just the first and last offsets, and the caller must ask `is_sound`.
 template <class T>
-__attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bags) {
+__attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bags,
+                                               bool ends_only = false) {
   const auto& [op, tables, shapes, lookups, sparse, empty, by_frequency] = args;
   Call<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(empty), by_frequency};
   for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : lookups) {
@@ -203,12 +217,13 @@ __attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bag
     lookup.padding = padding;
     lookup.max_norm = max_norm;
     if (lookup.clips()) tables[table].template data<T>("the table", {rows, width});
+    call.add(lookup);
 
+    if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
     std::string name = op;
-    if (lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size());
+    if (lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
     if (lookup.offsets) check_offsets(name, lookup.offsets, bags, count);
     if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
-    call.add(lookup);
   }
   return call;
 }
@@ -231,8 +246,10 @@ void for_each_range(const Call<T>& call, int threads, Body body) {
   Tasks tasks(call.work, threads);
   for (size_t l = 0; l < call.lookups.size(); ++l) {
     const Lookup<T>& lookup = call.lookups[l];
-    tasks.add(l, call.bags,
-              [&](int64_t bag) { return (lookup.start(bag) + bag) * row_cost(lookup.width); });
+    tasks.add(l, call.bags, [&](int64_t bag) {
+      return (std::clamp<int64_t>(lookup.start(bag), 0, lookup.count) + bag) *
+             row_cost(lookup.width);
+    });
   }
   tasks.run([&](int thread, size_t l, int64_t first, int64_t last) {
     body(thread, call.lookups[l], first, last);

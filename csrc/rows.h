@@ -2,8 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -89,10 +87,14 @@ class Tasks {
   // Calls body(thread, job, first, last) for each range.
   template <class Body>
   void run(Body body) const {
-    std::atomic<size_t> next = 0;
+    // Each thread starts on its own part, whose rows its cache may hold from the last call.
+    std::vector<Counter> taken(threads_);
     parallel(threads_, [&](int thread, int) {
-      for (size_t i; (i = next++) < tasks_.size();) {
-        body(thread, tasks_[i].job, tasks_[i].first, tasks_[i].last);
+      for (int turn = 0; turn < threads_; ++turn) {
+        const size_t part = (thread + turn) % threads_, end = tasks_.size() * (part + 1) / threads_;
+        for (size_t i; (i = tasks_.size() * part / threads_ + taken[part].count++) < end;) {
+          body(thread, tasks_[i].job, tasks_[i].first, tasks_[i].last);
+        }
       }
     });
   }
@@ -102,128 +104,25 @@ class Tasks {
     size_t job;
     int64_t first, last;
   };
+  struct alignas(kCacheLine) Counter {
+    std::atomic<size_t> count = 0;
+  };
   int threads_;
   int64_t share_;
   std::vector<Task> tasks_;
 };
 
-// Sums of scaled rows. A bag of a table's rows is one such sum, and so are the gradients of the
-// bags that used one row. One thread adds up a whole sum in order, so the thread count changes no
-// bit.
-template <class T>
-class RowSums {
+// Working memory: for each thread, two buffers of whole vectors.
+template <class W>
+class Buffers {
  public:
-  using W = Wide<T>;
+  Buffers(int64_t length, int threads)
+      : length_(round_up(length, kCacheLine)), memory_(2 * threads * length_ * sizeof(W)) {}
 
-  RowSums(int64_t widest, int threads)
-      : stride_(round_up(widest, kCacheLine)),
-        buffer_(std::max<int64_t>(2 * stride_, kStaged)),
-        memory_((stride_ + threads * buffer_) * sizeof(W)) {
-    std::memset(memory_.as<void>(), 0, stride_ * sizeof(W));
-  }
-
-  const T* zeros() const { return memory_.as<T>(); }
-
-  // One of a thread's two rows of working memory, whose length is whole vectors.
-  W* spare(int thread, int which) const {
-    return memory_.as<W>() + stride_ + thread * buffer_ + which * stride_;
-  }
-
-  // For each r in [first, last), sums the terms [starts[r], starts[r + 1]).
-  //   fill(begin, n, rows, scales)       lists n terms, from `begin` on
-  //   emit(r, n, sums, stride, totals)   takes n sums from r on, and each one's sum of scales
-  template <class Start, class Fill, class Emit>
-  PADLESS_INLINE void run(int thread, const Start* starts, int64_t first, int64_t last,
-                          int64_t width, Fill fill, Emit emit) const {
-    const int64_t stride = round_up(std::max<int64_t>(width, 1), kLanes<T>);
-    const int staged = std::clamp<int64_t>(kStaged / stride, 1, kTerms);
-    const int64_t limit = starts[last];
-    W* sums = spare(thread, 0);
-    Terms terms;
-    auto list = [&](int64_t begin, int n) __attribute__((noinline)) {
-      int ahead = std::min<int64_t>(n + kAhead, limit - begin);
-      fill(begin, ahead, terms.rows, terms.scales);
-      for (int i = ahead; i < n + kAhead; ++i) terms.rows[i] = zeros();
-    };
-    terms.ends[0] = 0;
-    while (first < last) {
-      int64_t begin = starts[first];
-      int count = 0, most = std::min<int64_t>(kTerms, last - first);
-      for (; count < most && starts[first + count + 1] - begin <= kTerms; ++count) {
-        terms.ends[count + 1] = starts[first + count + 1] - begin;
-      }
-      const bool in_pieces = count == 0;  // which also keeps a long sum's rounding error small
-      if (in_pieces) {
-        W* piece = spare(thread, 1);
-        double total = 0;
-        fill_row(sums, 0, stride);
-        for (int64_t end = starts[first + 1]; begin < end; begin += kTerms) {
-          terms.ends[1] = std::min<int64_t>(kTerms, end - begin);
-          list(begin, terms.ends[1]);
-          sum(terms, 0, 1, width, piece, stride);
-          add_row(sums, piece, stride);
-          total += terms.totals[0];
-        }
-        terms.totals[0] = total;
-        count = 1;
-      } else {
-        list(begin, terms.ends[count]);
-      }
-      for (int done = 0; done < count; done += staged) {
-        int n = std::min(staged, count - done);
-        if (!in_pieces) sum(terms, done, done + n, width, sums, stride);
-        emit(first + done, n, sums, stride, terms.totals + done);
-      }
-      first += count;
-    }
-  }
+  W* get(int thread, int which) const { return memory_.as<W>() + (2 * thread + which) * length_; }
 
  private:
-  static constexpr int kTerms = 256;    // listed at once
-  static constexpr int kAhead = 32;     // most rows are hot, so look further than kRowsAhead
-  static constexpr int kStaged = 1024;  // elements summed before they are emitted
-  static constexpr int kTile = 8;       // vectors summed in registers
-
-  struct Terms {
-    const T* rows[kTerms + kAhead];
-    W scales[kTerms + kAhead], totals[kTerms];
-    int ends[kTerms + 1];
-  };
-
-  static void sum(Terms& terms, int first, int last, int64_t width, W* sums, int64_t stride) {
-    static constexpr auto tiles = []<int... K>(std::integer_sequence<int, K...>) {
-      return std::array{sum_tile<K + 1>...};
-    }(std::make_integer_sequence<int, kTile>{});
-    for (int64_t column = 0; column < width; column += kTile * kLanes<T>) {
-      int64_t n = std::min<int64_t>(width - column, kTile * kLanes<T>);
-      tiles[(n - 1) / kLanes<T>](terms, first, last, column, n, sums + column, stride);
-    }
-  }
-
-  template <int K>
-  static void sum_tile(Terms& terms, int first, int last, int64_t column, int64_t n, W* sums,
-                       int64_t stride) {
-    constexpr int kWhole = (K - 1) * kLanes<T>;
-    for (int r = first, i = terms.ends[first]; r < last; ++r, sums += stride) {
-      Vec<W> sum[K] = {};
-      W total = 0;
-      for (int end = terms.ends[r + 1]; i < end; ++i) {
-        const T *row = terms.rows[i] + column, *later = terms.rows[i + kAhead] + column;
-        prefetch(later, kWhole + 1);
-        __builtin_prefetch(later + n - 1);
-        W scale = terms.scales[i];
-        total += scale;
-#pragma GCC unroll 8
-        for (int k = 0; k < K - 1; ++k) sum[k] += load(row + k * kLanes<T>) * scale;
-        sum[K - 1] += load(row + kWhole, n - kWhole) * scale;
-      }
-#pragma GCC unroll 8
-      for (int k = 0; k < K; ++k) store(sums + k * kLanes<T>, sum[k]);
-      terms.totals[r] = total;
-    }
-  }
-
-  int64_t stride_, buffer_;
+  int64_t length_;
   Scratch memory_;
 };
 

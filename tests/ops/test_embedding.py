@@ -212,6 +212,20 @@ def test_an_id_out_of_range_is_named(backend, function, bad):
     assert embedding_bag(bags_of([[1]], backend.device), table).tolist() == [[10]]
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("bad", [-(2**63), -1, 2**40, 2**63 - 1])
+def test_bad_input_is_caught_whichever_thread_meets_it(backend, mode, bad):
+    torch.set_num_threads(3)
+    table, ids = five_rows(backend.device), random_bags([2] * 4000, 5, backend.device)
+    ids.values[7001] = bad
+    with pytest.raises(IndexError, match=f"id {bad} at position 7001"):
+        embedding_bag(ids, table, mode, max_norm=1).tolist()
+    ids.values[7001] = 0
+    ids.offsets[1000:3000] = bad
+    with pytest.raises(ValueError, match="offsets must not decrease"):
+        embedding_bag(ids, table, mode).tolist()
+
+
 @pytest.mark.parametrize(("position", "value"), [(0, 1), (1, 9), (1, -1), (2, 2), (2, 4)])
 def test_offsets_changed_in_place_are_caught(backend, position, value):
     ids = bags_of([[0, 1], [2]], backend.device)

@@ -167,6 +167,20 @@ def test_accumulated_gradients_are_summed_before_the_step(backend):
     assert table.flatten().tolist() == [1, 9, 100, 1000, 10000]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_gradient_can_be_accumulated_copied_and_cleared(backend, dtype):
+    table = torch.zeros(9000, 64, dtype=dtype, device=backend.device, requires_grad=True)
+    optimizer = optim.SGD([table], lr=1)
+    for count in (9000, 8500):
+        ids = torch.arange(count, device=backend.device)
+        embedding(ids, table, sparse=True).sum().backward()
+        assert copy.deepcopy(table.grad).to_dense()[-1].tolist() == [1] * 64
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert table.unique(dim=1).flatten().tolist() == [-2] * 8500 + [-1] * 500
+
+
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("kind", ALL)
 def test_weight_decay_reaches_dense_parameters_and_the_rows_used(backend, kind, in_backward):

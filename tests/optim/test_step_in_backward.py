@@ -144,6 +144,17 @@ def test_a_bad_id_in_backward_leaves_every_table_alone(backend):
     assert not optimizer.state
 
 
+def test_a_bad_id_in_one_call_stops_the_updates_of_another():
+    tables, ids = [five_rows(), five_rows()], bags_of([[1]])
+    optimizer = optim.SGD(tables, step_in_backward=True)
+    loss = embedding_bag(ids, tables[0], sparse=True).sum() + loss_of(tables[1])
+    ids.values.data[0] = 7
+    with pytest.raises(IndexError, match="id 7"):
+        loss.backward()
+    optimizer.step()
+    assert [table.flatten().tolist() for table in tables] == [START, START]
+
+
 def test_distributed_data_parallel_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)

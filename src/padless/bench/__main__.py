@@ -15,6 +15,8 @@ SUITES = [
     "recurrent_options",
     "serving",
     "scaling",
+    "embedding_bag",
+    "sparse_step",
     "dropout_add",
     "packing",
     "columns",

@@ -32,6 +32,7 @@ class Bags:
     lengths: Tensor
     rows: int
     dim: int
+    tables: int = 1
 
 
 SEQUENCES = (
@@ -46,4 +47,5 @@ BAGS = (
     Bags("history", log_normal_lengths(4096, 3.5, 0.9, 200), 1_000_000, 64),
     Bags("tags", log_normal_lengths(16384, 1.0, 0.6, 10), 100_000, 32),
     Bags("wide", log_normal_lengths(2048, 3.5, 0.9, 200), 2_000_000, 128),
+    Bags("columns", torch.ones(4096, dtype=torch.int64), 100_000, 16, tables=26),
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from padless.ops._dispatch import define_op
+from padless.ops._memory import prefer_huge_pages
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.lookup import _arguments
 from padless.ops.lookup._reference import check_ids
@@ -23,6 +24,10 @@ class Embedding(nn.Embedding):
         >>> layer(Ragged.from_list([[1, 0], [1]])).tolist()
         [[[10.0], [1.0]], [[10.0]]]
     """
+
+    def reset_parameters(self) -> None:
+        prefer_huge_pages(self.weight)
+        super().reset_parameters()
 
     def forward(self, input: Any) -> Any:
         if isinstance(input, Tensor) and input.is_nested:
@@ -49,6 +54,10 @@ class EmbeddingBag(nn.EmbeddingBag):
         >>> layer(Ragged.from_list([[1, 0], []])).tolist()
         [[11.0], [0.0]]
     """
+
+    def reset_parameters(self) -> None:
+        prefer_huge_pages(self.weight)
+        super().reset_parameters()
 
     def forward(
         self,

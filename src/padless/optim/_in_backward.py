@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from padless.ops._dispatch import kernels
+from padless.ops.lookup import _cpu
 from padless.ops.lookup._owners import Handover, owners
 from padless.ops.update import mark_written
 from padless.ops.update._rules import state_names
@@ -115,6 +116,9 @@ class _Pass:
                 plans[table] = fresh.get(plan) or fresh.setdefault(plan, plan.afresh())
             for plan in fresh.values():
                 plan.read_rule()
+            for call, grad, winners, tables in self.handovers[1:]:
+                if grad.is_cpu:  # with no targets, this only checks the ids
+                    _cpu.update_tables(call, grad, winners, [None] * len(tables))
             for handover in self.handovers:
                 _update_tables(handover, steppers, plans)
             for table in self.with_gradients:

@@ -23,7 +23,7 @@ def run(call: Call) -> Tensor:
     if torch.is_grad_enabled():
         inputs = _autograd.inputs_of(call)
         if needs_grad(*inputs):
-            return _autograd.Lookups.apply(call, *inputs)
+            return _autograd.recorded(call, *inputs)
     return _ops.forward(call, False)[0]
 
 

@@ -18,7 +18,7 @@ def inputs_of(call: Call) -> list[Tensor | None]:
 
 
 class Lookups(torch.autograd.Function):
-    """`apply(call, *inputs_of(call))`. Only this route hands tables over to their owners."""
+    """`recorded(call, *inputs_of(call))`. Only this route hands tables over to their owners."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *_: Tensor | None) -> Tensor:
@@ -34,6 +34,10 @@ class Lookups(torch.autograd.Function):
             nodes = [node for node, _ in ctx.next_functions]
             wanted = _owners.hand_over(call, grad, winners, nodes, wanted)
         return None, *_backward(call, grad, winners, wanted)
+
+
+# `Function.apply` spends 4 us preparing for torch.func, which never comes this way.
+recorded = super(torch.autograd.Function, Lookups).apply
 
 
 def traced(call: Call) -> Tensor:

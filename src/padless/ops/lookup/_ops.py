@@ -70,7 +70,7 @@ def forward(call: Call, for_backward: bool) -> tuple[Tensor, Tensor | None]:
 
 def compute(call: Call, for_backward: bool) -> tuple[Tensor, Tensor | None]:
     first: Any = call.tables[0]
-    out = first.new_empty(result_shape(call))
+    out = first.new_empty(*result_shape(call))
     winners = None
     if for_backward and has_winners(call):
         winners = torch.zeros_like(out, dtype=torch.int32)

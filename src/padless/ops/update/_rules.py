@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless._backend import backend_for, native
 from padless.ops._checks import check_choice
+from padless.ops._memory import prefer_huge_pages
 
 # csrc/update.cpp numbers these in the same way.
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
@@ -163,14 +163,6 @@ def new_state(rule: Rule, param: Tensor) -> Tensor:
     dtype = torch.promote_types(param.dtype, torch.float32)
     state = torch.empty(state_shape(rule, param), dtype=dtype, device=param.device)
     return prefer_huge_pages(state).fill_(rule.initial_accumulator_value)
-
-
-def prefer_huge_pages(table: Tensor) -> Tensor:
-    """Ask for huge pages under a table that is not yet written, so rows cost fewer TLB misses."""
-    plain = type(table) in (Tensor, torch.nn.Parameter) and table.is_cpu and table.is_contiguous()
-    if plain and table.nbytes >= 2**22 and backend_for("cpu") != "reference":
-        native().prefer_huge_pages(table.view(-1).view(torch.uint8))
-    return table
 
 
 def make_step(rule: Rule, number: int, sparse: bool) -> Step:
