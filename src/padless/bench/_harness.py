@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -27,9 +27,13 @@ class Settings:
     dtype: torch.dtype = torch.float32
     workloads: tuple[str, ...] = ()  # all, if empty
     seconds: float = 1.0  # spent on each contender
+    custom: tuple[Any, ...] = ()  # the user's own workloads, one of each type
 
     def chosen(self, workloads: Iterable[Workload]) -> list[Workload]:
-        return [w for w in workloads if not self.workloads or w.name in self.workloads]
+        """Those of a suite's workloads, and of the user's of the same type, that were asked for."""
+        known = list(workloads)
+        known += [w for w in self.custom if type(w) is type(known[0])]
+        return [w for w in known if not self.workloads or w.name in self.workloads]
 
 
 @dataclass(frozen=True)

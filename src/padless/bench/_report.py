@@ -1,9 +1,36 @@
-"""Rows as text tables."""
+"""Rows as text tables and as JSON, with the machine that they were measured on."""
 
+import dataclasses
+import json
+import platform
+import re
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
-from padless.bench._harness import Row
+import torch
+
+import padless
+from padless.bench._harness import Row, Settings
+
+
+def describe_machine(settings: Settings) -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    machine = {"cpu": model[1] if model else platform.processor() or platform.machine()}
+    if settings.device.type == "cuda":
+        machine["gpu"] = torch.cuda.get_device_name(settings.device)
+    return machine | {
+        "threads": str(torch.get_num_threads()),
+        "back end": padless.backend(settings.device),
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "torch": torch.__version__,
+    }
+
+
+def write_json(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
+    records = [dataclasses.asdict(row) | {"speedup": row.speedup} for row in rows]
+    path.write_text(json.dumps({"machine": machine, "rows": records}, indent=1) + "\n")
 
 
 def format_table(rows: Sequence[Row]) -> str:

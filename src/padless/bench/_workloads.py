@@ -1,6 +1,8 @@
 """The named workloads. Lengths are seeded log-normal draws, and ids follow a Zipf law."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +18,24 @@ def zipf_ids(count: int, rows: int, seed: int = 0) -> Tensor:
     """Ids whose popularity falls as 1 / rank, with the popular ones scattered over the table."""
     rank = np.floor(rows ** np.random.default_rng(seed).random(count)).astype(np.int64) - 1
     return torch.from_numpy(rank * 7919 % rows)
+
+
+def read_lengths(path: Path) -> Tensor:
+    """A whole number on each line. Blank lines, and a heading without digits, are passed over."""
+    data = path.read_bytes()
+    text = data.decode(
+        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+    )
+    lengths: list[int] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        field = line.strip().strip('"')
+        if whole := re.fullmatch(r"([0-9]{1,9})(\.0|\.00)?", field):
+            lengths.append(int(whole[1]))
+        elif field and (lengths or re.search(r"\d", field)):
+            raise ValueError(f"{path}, line {number}: expected one length, got {line[:40]!r}")
+    if not any(lengths):
+        raise ValueError(f"{path} holds no length above 0")
+    return torch.tensor(lengths)
 
 
 @dataclass(frozen=True)

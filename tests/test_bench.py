@@ -1,0 +1,80 @@
+"""The benchmark as a tool. Nothing here asserts a speed."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from padless.bench import __main__ as bench
+from padless.bench._harness import check_agreement
+from padless.bench._workloads import read_lengths
+
+QUICK = ["--seconds", "0.001", "--hidden", "8"]
+
+
+def test_it_times_a_users_lengths_and_writes_json_and_a_chart(tmp_path, capsys):
+    lengths, results, chart = (tmp_path / name for name in ("lengths", "out.json", "out.svg"))
+    lengths.write_text("3\n0\n7\n")
+    files = ["--lengths", str(lengths), "--json", str(results), "--chart", str(chart)]
+    bench.main(["recurrent", *QUICK, *files])
+
+    saved = json.loads(results.read_text())
+    first = saved["rows"][0]
+    assert saved["machine"]["torch"] == torch.__version__
+    assert first["name"] == "yours LSTM"
+    assert set(first["ms"]) == {"padless", "packed", "padded", "bucketed"}
+    ours = first["ms"].pop("padless")
+    assert first["speedup"] == pytest.approx(min(first["ms"].values()) / ours)
+    assert f"{first['speedup']:.2f}x" in capsys.readouterr().out
+    assert "yours GRU" in chart.read_text()
+
+
+@pytest.mark.parametrize("suite", ["recurrent_options", "packing", "block_lstm"])
+def test_other_suites_take_a_users_sizes(suite, capsys):
+    bench.main([suite, *QUICK, "--batch", "3", "--length", "4", "--inputs", "5"])
+    assert "yours" in capsys.readouterr().out
+
+
+def test_a_missing_peer_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    bench.main(["recurrent", *QUICK, "--batch", "2", "--length", "2"])
+    output = capsys.readouterr().out
+    assert "ONNX Runtime" in output
+    assert "skipped: not installed" in output
+
+
+@pytest.mark.parametrize("ours", [1.01, float("nan")])
+def test_results_that_differ_are_not_timed(ours):
+    with pytest.raises(RuntimeError, match="LSTM: padless differs from its peer"):
+        check_agreement("LSTM", torch.tensor([ours]), torch.ones(1))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lengths_as_people_save_them(tmp_path, encoding):
+    (path := tmp_path / "lengths").write_bytes(
+        'length\r\n 3\r\n"0"\r\n12.0\r\n\r\n'.encode(encoding)
+    )
+    assert read_lengths(path).tolist() == [3, 0, 12]
+
+
+@pytest.mark.parametrize(
+    ("text", "args", "message"),
+    [
+        ("3\n-1\n", [], "line 2: expected one length, got '-1'"),
+        ("1,200\n", [], "line 1: expected one length, got '1,200'"),
+        ("1.000\n", [], "line 1: expected one length, got '1.000'"),
+        ("3\nn/a\n", [], "line 2: expected one length, got 'n/a'"),
+        ("", [], "holds no length above 0"),
+        ("3", ["--batch", "2"], "leave out --batch"),
+        ("3", ["--hidden", "0"], "invalid positive value: '0'"),
+        ("3", ["--device", "cuda:99"], "--device is cuda:99"),
+        ("3", ["--chart", "out.txt"], "got out.txt"),
+        ("3", ["lstm"], "no suite is named 'lstm'"),
+    ],
+)
+def test_bad_arguments_are_explained(tmp_path, capsys, text, args, message):
+    (path := tmp_path / "lengths").write_text(text)
+    with pytest.raises(SystemExit):
+        bench.main([*args, "--lengths", str(path)])
+    assert message in capsys.readouterr().err
