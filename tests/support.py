@@ -1,12 +1,15 @@
 """What many tests share."""
 
+import contextlib
 import importlib.util
 import os
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from padless import _native
+from padless.ragged._deferred import raise_deferred
 
 
 class Backend(NamedTuple):
@@ -43,6 +46,16 @@ def assert_near(actual, expected, tolerance=None):
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     error, size = (actual - expected).norm(), expected.norm()
     assert error <= tolerance * size, f"relative error {error / size:.2e} is over {tolerance:.0e}"
+
+
+@contextlib.contextmanager
+def raises_soon(error, match):
+    """`pytest.raises` for an error in data, which on a GPU is left for a later call to raise."""
+    with pytest.raises(error, match=match):
+        yield
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        raise_deferred()
 
 
 def strided(tensor):

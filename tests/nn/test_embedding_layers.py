@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from bags import bags_of, five_rows
-from support import assert_near
+from support import assert_near, raises_soon
 from torch import nn
 
 import padless
@@ -84,7 +84,7 @@ def test_scale_grad_by_freq(backend, layer):
 @pytest.mark.parametrize("layer", [padless.nn.Embedding, padless.nn.EmbeddingBag])
 def test_a_bad_id_stops_max_norm_before_any_row_changes(backend, layer):
     table = layer.from_pretrained(five_rows(backend.device), max_norm=1.0)
-    with pytest.raises(IndexError, match=r"id 7 at position 1 .* 5 rows"):
+    with raises_soon(IndexError, match=r"id 7 at position 1 .* 5 rows"):
         table(bags_of([[1, 7]], backend.device))
     assert torch.equal(table.weight, five_rows(backend.device))
 

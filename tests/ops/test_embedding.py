@@ -14,7 +14,7 @@ from bags import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_near, strided, thread_counts
+from support import INTERPRETED, assert_near, raises_soon, strided, thread_counts
 from torch.autograd import grad, gradgradcheck
 from torch.nn import functional
 
@@ -23,6 +23,7 @@ from padless.ops.lookup import sum_by_id
 
 id_types = st.sampled_from([torch.int64, torch.int32])
 paddings = st.sampled_from([None, 0, -1])
+THREADS = (1,) if INTERPRETED else (1, 2, 3, 4)
 row_counts = st.sampled_from([2, 9, 5000])
 
 
@@ -111,7 +112,7 @@ def test_many_tables_match_separate_lookups_on_any_thread_count(backend, lengths
     upstream = torch.randn_like(expected)
     wanted = [expected, *grad(expected, tables64, upstream)]
 
-    for threads in (1, 2, 3, 4):
+    for threads in THREADS:
         torch.set_num_threads(threads)
         actual = embedding_bags(ids, [tables[t] for t in which], modes, **options, sparse=sparse)
         gradients = grad(actual, tables, upstream.float())
@@ -128,7 +129,7 @@ def test_one_large_table_gives_the_same_bits_on_any_thread_count(backend):
     expected = functional.embedding_bag(ids.values, table, ids.offsets[:-1], sparse=True)
     wanted = grad(expected, table, upstream)[0].coalesce()
     results = []
-    for threads in (1, 2, 3, 4):
+    for threads in THREADS:
         torch.set_num_threads(threads)
         results.append(grad(embedding_bag(ids, table, sparse=True), table, upstream)[0])
         assert torch.equal(results[-1]._indices(), wanted.indices())
@@ -205,7 +206,7 @@ def test_two_levels_give_a_bag_at_each_step(backend):
 @pytest.mark.parametrize("function", [embedding, embedding_bag])
 def test_an_id_out_of_range_is_named(backend, function, bad):
     table, ids = five_rows(backend.device), bags_of([[0, bad]], backend.device)
-    with pytest.raises(IndexError, match=f"id {bad} at position 1 .* 5 rows"):
+    with raises_soon(IndexError, match=f"id {bad} at position 1 .* 5 rows"):
         function(ids, table).tolist()
     assert ids.tolist() == [[0, bad]]
     assert torch.equal(table, five_rows(backend.device))
@@ -230,7 +231,7 @@ def test_bad_input_is_caught_whichever_thread_meets_it(backend, mode, bad):
 def test_offsets_changed_in_place_are_caught(backend, position, value):
     ids = bags_of([[0, 1], [2]], backend.device)
     ids.offsets[position] = value
-    with pytest.raises(ValueError, match=r"offsets must .* position"):
+    with raises_soon(ValueError, match=r"offsets must .* position"):
         embedding_bag(ids, five_rows(backend.device)).tolist()
 
 
@@ -265,7 +266,7 @@ def test_ids_changed_behind_autograd_are_caught_in_backward(backend):
     table, ids = five_rows(backend.device), bags_of([[0, 1]], backend.device)
     out = embedding_bag(ids, table)
     ids.values.data[1] = 7
-    with pytest.raises(IndexError, match="id 7 at position 1"):
+    with raises_soon(IndexError, match="id 7 at position 1"):
         grad(out.sum(), table)[0].tolist()
 
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from bags import bags_of, five_rows, random_bags
-from support import assert_near
+from support import assert_near, raises_soon
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -138,10 +138,11 @@ def test_a_bad_id_in_backward_leaves_every_table_alone(backend):
     ids = [bags_of([[1]], backend.device), bags_of([[1]], backend.device)]
     out = embedding_bags(ids, tables, sparse=True)
     ids[1].values.data[0] = 7
-    with pytest.raises(IndexError, match="lookup 1: id 7"):
+    with raises_soon(IndexError, match="lookup 1: id 7"):
         out.sum().backward()
     assert [table.flatten().tolist() for table in tables] == [START, START]
-    assert not optimizer.state
+    assert not any(value.any() for state in optimizer.state.values() for value in state.values())
+    assert not optimizer.state or backend.device != "cpu"  # a GPU refuses after that is made
 
 
 def test_a_bad_id_in_one_call_stops_the_updates_of_another():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless._backend import backend_for
 from padless.ops._dispatch import define_op
 from padless.ops._memory import prefer_huge_pages
 from padless.ops.embedding import look_up_bags, look_up_each
@@ -109,5 +110,13 @@ def _renormalize(op: str, layer: Any, batch: Ragged | Tensor) -> None:
 @define_op("renormalize_rows", fake=lambda *_: None, mutates=["table"])
 def _renormalize_rows(op: str, table: Tensor, ids: Tensor, max_norm: float, order: float) -> None:
     # torch would rewrite some rows before it came to a bad id, and kill a CUDA context there.
-    check_ids(op, ids, table.shape[0])
-    torch.embedding_renorm_(table, ids.contiguous(), max_norm, order)
+    if backend_for(table.device.type) != "triton":
+        check_ids(op, ids, table.shape[0])
+        torch.embedding_renorm_(table, ids.contiguous(), max_norm, order)
+    elif ids.numel() and table.numel():
+        # Checking would wait for the device. With a bad id, which the lookup will report, only the
+        # first row is rewritten, and then put back.
+        least, most = ids.aminmax()
+        valid, first = (least >= 0) & (most.long() < table.shape[0]), table[0].clone()
+        torch.embedding_renorm_(table, ids.flatten() * valid, max_norm, order)
+        table[0] = torch.where(valid, table[0], first)

@@ -46,6 +46,8 @@ class Form(NamedTuple):
 class Targets:
     """Add this to a plan, upload that, and call `begin_step` before any kernel that updates.
 
+    It heeds the fault records that exist when it is made.
+
     Attributes:
         starts: Where each batch of targets starts in the plan.
     """

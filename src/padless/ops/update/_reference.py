@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from padless.ops.lookup._reference import check_ids, sum_by_id
-from padless.ops.update._rules import ADAGRAD, ADAM, ROWWISE_ADAGRAD, Step, Update
+from padless.ops.update._rules import (
+    ADAGRAD,
+    ADAM,
+    ROWWISE_ADAGRAD,
+    NextStep,
+    Step,
+    Update,
+    make_step,
+)
 
 
 def update(op: str, updates: Sequence[Update]) -> None:
@@ -19,7 +27,8 @@ def update(op: str, updates: Sequence[Update]) -> None:
 
 def _update(update: Update) -> None:
     (step, param, state, count, width), rows, grad, keys, distinct = update
-    assert isinstance(step, Step)
+    if isinstance(step, NextStep):
+        step = _take(step)
     if param.numel() == 0:
         return
     grad = grad.reshape(-1, width).to(torch.promote_types(param.dtype, torch.float32))
@@ -37,6 +46,15 @@ def _update(update: Update) -> None:
         new = _dither(new, rows if keys is None else keys, step.number, param.dtype)
     for tensor, values in zip((table, *state), (new, *new_state), strict=True):
         tensor[rows] = values.to(tensor.dtype)
+
+
+def _take(step: NextStep) -> Step:
+    rule, number = step.rule, step.number
+    if step.steps is not None:
+        number = int(step.steps.add_(number))
+    if step.rate is not None:
+        rule = rule._replace(lr=rule.lr * float(step.rate))
+    return make_step(rule, number, step.sparse)
 
 
 def _direction(step: Step, grad: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

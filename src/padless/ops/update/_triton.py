@@ -34,7 +34,7 @@ from padless.ops.update import _rules
 from padless.ops.update._rules import Update
 
 # 8 elements for each of 128 threads, which leaves registers for Adam's four tensors.
-_BLOCK = 2**17 if INTERPRETED else 1024
+_BLOCK = 2**16 if INTERPRETED else 1024
 _CHECKED = 1024
 _WORDS = tl.constexpr(6)
 
@@ -44,12 +44,13 @@ def update(op: str, updates: Sequence[Update]) -> None:
     for each in updates:
         alike.setdefault(_likeness(op, each), []).append(each)
     batches, plan, like = list(alike.values()), Plan(), updates[0].grad
+    faults = fault_record(op, like)
     targets = Targets(op, plan, [[each.target for each in batch] for batch in batches])
     work = [
         _with_repeats(plan, batch) if _repeats(batch[0]) else _Distinct(plan, batch)
         for batch in batches
     ]
-    words, faults = plan.upload(like), fault_record(op, like)
+    words = plan.upload(like)
     for each_work in work:
         each_work.prepare(words, faults)
     targets.begin_step(words)
@@ -83,7 +84,8 @@ def _likeness(op: str, update: Update) -> tuple[Any, ...]:
     flat = rows is None and step.kind != _rules.ROWWISE_ADAGRAD
     # One bias of an odd size must not stop the loads of every other parameter from being wide.
     odd = width % 8 != 0
-    return step.kind, len(state), param.dtype, grad.dtype, flat, odd, _repeats(update)
+    block = fitted(_BLOCK, width) if flat else None
+    return step.kind, len(state), param.dtype, grad.dtype, block, odd, _repeats(update)
 
 
 def _with_repeats(plan: Plan, updates: Sequence[Update]) -> Groups:

@@ -26,7 +26,7 @@ Rows = tuple[Tensor, Tensor]
 
 def forward(call: Call, out: Tensor, winners: Tensor | None) -> None:
     faults, pooled = fault_record(call.op, out), []
-    for lookup, spec in zip(call.lookups, specs_of(call, out.shape[1]), strict=True):
+    for lookup, spec in zip(call.lookups, specs_of(call, out), strict=True):
         if lookup.mode == EACH:
             table: Any = call.tables[lookup.table]
             ids: Any = lookup.ids
@@ -38,7 +38,7 @@ def forward(call: Call, out: Tensor, winners: Tensor | None) -> None:
 
 
 def weight_gradients(call: Call, grad: Tensor, outs: Sequence[Tensor | None]) -> None:
-    pairs = zip(specs_of(call, grad.shape[1]), outs, strict=True)
+    pairs = zip(specs_of(call, grad), outs, strict=True)
     specs = [spec for spec, out in pairs if out is not None]
     write_weight_gradients(specs, grad, [out for out in outs if out is not None])
 
@@ -48,7 +48,7 @@ def dense_gradients(
 ) -> None:
     wanted = {place: out for place, out in enumerate(outs) if out is not None}
     if call.lookups[0].ids is None:
-        uses.spread_gradient(specs_of(call, grad.shape[1])[0], grad, winners, wanted[0])
+        uses.spread_gradient(specs_of(call, grad)[0], grad, winners, wanted[0])
         return
     torch._foreach_zero_(list(wanted.values()))
     plan, tables = Plan(), _specs_by_table(call, grad)
@@ -108,6 +108,6 @@ def sum_by_id(ids: Tensor, values: Tensor) -> Rows:
 
 def _specs_by_table(call: Call, grad: Tensor) -> list[list[Spec]]:
     tables: list[list[Spec]] = [[] for _ in call.tables]
-    for lookup, spec in zip(call.lookups, specs_of(call, grad.shape[1]), strict=True):
+    for lookup, spec in zip(call.lookups, specs_of(call, grad), strict=True):
         tables[lookup.table].append(spec)
     return tables

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from padless.ops._gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
 from padless.ops._gpu.numbers import divide, load, only_if, root
-from padless.ops._gpu.plans import Plan, address, multiple, pointer, real, vector_size
+from padless.ops._gpu.plans import Plan, multiple, pointer, real, vector_size
 from padless.ops.lookup import _call
 from padless.ops.lookup._call import UNSET, Call
 
@@ -51,22 +51,38 @@ _LAYOUT = struct.Struct("12qdq")
 WORDS = tl.constexpr(len(Spec._fields))
 
 
-def specs_of(call: Call, stride: int) -> list[Spec]:
-    """The call's lookups, with results side by side in rows of `stride` elements."""
+def specs_of(call: Call, results: Tensor) -> list[Spec]:
+    """The call's lookups, whose `results`, or their gradient, lie side by side."""
+    (bags, stride), device, wide = results.shape, results.get_device(), wide_dtype(results)
+
+    def address(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> int:
+        """Kernels get bare addresses, and `.data` may have been replaced since the checks."""
+        if tensor is None:
+            return 0
+        fits = tensor.shape == shape and tensor.dtype in dtypes and tensor.is_contiguous()
+        if not fits or tensor.get_device() != device:
+            raise ValueError(
+                f"{call.op}: expected a contiguous {dtypes[0]} tensor of shape {list(shape)} on "
+                f"{results.device}, got {tensor.dtype} of shape {list(tensor.shape)} on "
+                f"{tensor.device}."
+            )
+        return tensor.data_ptr()
+
     specs: list[Spec] = []
     column = 0
     for table, ids, offsets, weights, mode, padding, max_norm in call.lookups:
         rows, width = call.shapes[table]
+        total = rows if ids is None else bags if offsets is None else ids.shape[0]
         specs.append(
             Spec(
-                address(call.tables[table]),
+                address(call.tables[table], (rows, width), results.dtype),
                 rows,
                 width,
-                address(ids),
+                address(ids, (total,), torch.int64, torch.int32),
                 0 if ids is None else ids.element_size(),
-                rows if ids is None else ids.shape[0],
-                address(offsets),
-                address(weights),
+                total,
+                address(offsets, (bags + 1,), torch.int64),
+                address(weights, (total,), wide),
                 mode,
                 padding,
                 column,
