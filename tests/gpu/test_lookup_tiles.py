@@ -8,7 +8,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from bags import bag_by_bag, bags_of, exact, five_rows
 from support import INTERPRETED, assert_near
 from torch.autograd import grad
 
@@ -21,6 +20,7 @@ if not INTERPRETED:
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
 
 import interpreter
+from bags import bag_by_bag, bags_of, exact, five_rows
 from triton.runtime.interpreter import TensorHandle
 
 from padless.ops._gpu import launch

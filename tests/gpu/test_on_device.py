@@ -1,10 +1,9 @@
 """What only a real GPU can show: races, streams, graphs and waits."""
 
-import contextlib
-
 import pytest
 import torch
 from layers import LAYOUTS, OPTIONS, check_layer, make_layer
+from on_device import captured, device_kept_busy, same
 from support import assert_near
 
 import padless
@@ -31,32 +30,6 @@ class Step:
         output = self.module(Ragged.from_lengths(self.x, self.lengths))[0].values
         grads = torch.autograd.grad(output, [self.x, *self.module.parameters()], output.detach())
         return [output.detach(), *grads]
-
-
-def captured(function):
-    """A graph of `function`, and the tensors that each replay writes."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        function()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        return graph, function()
-
-
-def same(results, others):
-    return all(torch.equal(a, b) for a, b in zip(results, others, strict=True))
-
-
-@contextlib.contextmanager
-def device_kept_busy():
-    """Fails if the host has waited for the device, which is given about a second's work."""
-    torch.cuda.synchronize()
-    torch.cuda._sleep(2 * 10**9)
-    done = torch.cuda.current_stream().record_event()
-    yield
-    assert not done.query()
 
 
 @pytest.mark.parametrize("cell", GATES)

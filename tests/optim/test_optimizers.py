@@ -143,7 +143,7 @@ def test_rounding_leaves_exact_and_special_values_alone(backend, dtype):
         torch.testing.assert_close(result.to(dtype), values, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("in_backward", [pytest.param(False, marks=pytest.mark.large), True])
 @pytest.mark.parametrize(("dtype", "lr"), [(torch.bfloat16, 2e-4), (torch.float16, 2e-5)], ids=str)
 def test_small_updates_are_not_rounded_away(backend, in_backward, dtype, lr):
     table = torch.ones(2, 64, dtype=dtype, device=backend.device, requires_grad=True)
