@@ -26,8 +26,8 @@ class Device(NamedTuple):
     concurrent: bool  # whether programs can wait for one another
 
 
-# The interpreter runs programs one after another.
-_STAND_IN = Device(multiprocessors=8, shared_memory=99 * 1024, capability=80, concurrent=False)
+# The interpreter runs programs one after another, and is quickest with a few large ones.
+_STAND_IN = Device(multiprocessors=8, shared_memory=2**26, capability=80, concurrent=False)
 
 
 def device_of(tensor: Tensor) -> Device:

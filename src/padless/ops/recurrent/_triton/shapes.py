@@ -66,14 +66,15 @@ def loop_for(sizes: Sizes, device: Device, backward: bool) -> Loop:
         return Loop(*sizes, tile, units, members, chunk, chunks, resident, mailed, warps, stages)
 
     # A warp takes 8 units. With tiles as tall as they are wide, every warp would take all of them.
-    choices = [loop(8, whole, whole, True, min(whole // 8, 8), 3)] if whole <= 128 else []
     chunk = 128 if -hidden % 128 < 64 else 64
-    choices.append(loop(16, 32, chunk, True, 4, 1))
+    choices = [loop(8, whole, whole, True, min(whole // 8, 8), 3), loop(16, 32, chunk, True, 4, 1)]
     if 3 * ceil_div(hidden, 16) <= device.multiprocessors:  # fewer teams would lose to streaming
         choices.append(loop(8, 16, chunk, True, 2, 1))
     units = max(power_of_two(ceil_div(hidden, most_members)), min(whole, 32))
+    # Very wide members take fewer sequences, or their gates alone would fill shared memory.
+    tile = max(min((1024 if sizes.precision == EXACT else 2048) // units, 16), 1)
     for chunk, stages in ((64, 3), (32, 3), (32, 2), (16, 2), (16, 1)):
-        choices.append(loop(16, units, chunk, False, 4 if units <= 32 else 8, stages))
+        choices.append(loop(tile, units, chunk, False, 4 if units <= 32 else 8, stages))
 
     for shape in choices:
         if (
