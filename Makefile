@@ -14,7 +14,8 @@ test: .venv/test.installed
 # The tests that take a back end, on the GPU kernels, through Triton's interpreter.
 test-triton: .venv/test.installed
 	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/python -m pytest --quiet --numprocesses 2 \
-		-k triton tests/ops tests/gpu tests/optim tests/nn/test_embedding_layers.py $(ARGS)
+		-k triton tests/ops tests/gpu tests/optim \
+		tests/nn/test_embedding_layers.py tests/nn/test_recurrent_cases.py $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check
