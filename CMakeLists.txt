@@ -15,6 +15,9 @@ if(NOT OpenMP_CXX_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+# The loop that sums a short bag ran 1.5x slower or faster with where the linker happened to put it.
+set_source_files_properties(csrc/lookup.cpp csrc/groups.cpp
+                            PROPERTIES COMPILE_OPTIONS -falign-loops=64)
 
 # Each instruction set gets an extension module of its own. Nothing is linked across them, so
 # the linker cannot hand an older CPU the AVX-512 copy of an inline function.
