@@ -117,7 +117,8 @@ class _Pass:
             for plan in fresh.values():
                 plan.read_rule()
             for call, grad, winners, tables in self.handovers[1:]:
-                if grad.is_cpu:  # with no targets, this only checks the ids
+                # With no targets, this only checks the ids. A GPU heeds its forward pass's checks.
+                if kernels("padless.ops.lookup", grad) is _cpu:
                     _cpu.update_tables(call, grad, winners, [None] * len(tables))
             for handover in self.handovers:
                 _update_tables(handover, steppers, plans)

@@ -243,8 +243,7 @@ def update_tile(
 
 @triton.jit
 def _over_root(x, square, eps):
-    """In float32 this is good to a few last bits, without the long path that exact rounding takes
-    for the zeros of a tile's idle lanes."""
+    """Good to a few last bits. Exact rounding takes a slow path for the zeros of idle lanes."""
     return x / (tl.sqrt(square) + eps)
 
 

@@ -1,6 +1,6 @@
 """The lookup op on a GPU. `_cpu.py` says what each function does.
 
-Bad ids and offsets are reported by the forward pass, and again by any pass that updates.
+Bad ids and offsets are reported by the forward pass, and again by any pass that sorts them.
 """
 
 from collections.abc import Sequence
