@@ -52,7 +52,8 @@ if [[ $steps == *" test "* ]]; then
         fi
         # These time the device and fill its memory, so they have it to themselves.
         step "device tests" "$python" -m pytest --quiet -m gpu tests/gpu
-        step "op tests" "$python" -m pytest --quiet -k triton -m "not gpu" "${options[@]}" tests
+        step "op tests" "$python" -m pytest --quiet -k triton -m "not gpu" "${options[@]}" \
+            tests/{ops,gpu,nn,optim,compat}
     else
         skip "the tests, which need pytest"
     fi
