@@ -5,6 +5,8 @@
 // padless/distributed/_ids.py defines the hash and the initial rows in plain PyTorch.
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "array.h"
 #include "rows.h"
 
@@ -13,7 +15,9 @@ namespace {
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 constexpr int kBucketBits = 16;
-constexpr int64_t kBlock = 64;  // ids whose cache misses overlap
+constexpr int64_t kBuckets = 1 << kBucketBits;
+constexpr int64_t kIdsPerPart = 8192, kSlotsPerId = 2;  // when routing
+constexpr int64_t kBlock = 64;                          // ids whose cache misses overlap
 
 // The output function of SplitMix64 (Steele et al., 2014).
 PADLESS_INLINE uint64_t mix(uint64_t x) {
@@ -23,10 +27,7 @@ PADLESS_INLINE uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// Which of `parts` equal ranges of the buckets an id falls in.
-PADLESS_INLINE int64_t part_of(int64_t id, int64_t parts) {
-  return (mix(id) >> (64 - kBucketBits)) * parts >> kBucketBits;
-}
+PADLESS_INLINE int64_t bucket_of(int64_t id) { return mix(id) >> (64 - kBucketBits); }
 
 PADLESS_INLINE uint64_t home(uint64_t hash, uint64_t slots) { return uint32_t(hash) * slots >> 32; }
 
@@ -34,62 +35,106 @@ void require(bool holds, const char* problem) {
   if (!holds) throw std::invalid_argument(problem);
 }
 
-// Calls put(i, place) to sort n ids by part, stably, and returns the size of each part.
-template <class Put>
-std::vector<int64_t> sort_by_part(const int64_t* ids, int64_t n, int64_t parts, Put put) {
-  require(parts >= 1 && parts <= 1 << kBucketBits, "there must be 1 to 65536 parts.");
-  std::vector<int64_t> sizes(parts), next(parts);
-  for (int64_t i = 0; i < n; ++i) ++sizes[part_of(ids[i], parts)];
-  for (int64_t part = 1; part < parts; ++part) next[part] = next[part - 1] + sizes[part - 1];
-  for (int64_t i = 0; i < n; ++i) put(i, next[part_of(ids[i], parts)]++);
-  return sizes;
-}
-
 // Writes int32 `order`, which sorts `ids` by bucket, and returns the size of each bucket.
 std::vector<int64_t> sort_by_bucket(Array id_array, Array order_array) {
   const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
   int32_t* order = order_array.data<int32_t>("order", {n});
   require(n <= INT32_MAX, "a shard holds fewer than 2^31 rows of a table.");
-  return sort_by_part(ids, n, 1 << kBucketBits, [=](int64_t i, int64_t at) { order[at] = i; });
+  std::vector<int64_t> sizes(kBuckets), next(kBuckets);
+  for (int64_t i = 0; i < n; ++i) ++sizes[bucket_of(ids[i])];
+  std::exclusive_scan(sizes.begin(), sizes.end(), next.begin(), int64_t{0});
+  for (int64_t i = 0; i < n; ++i) order[next[bucket_of(ids[i])]++] = i;
+  return sizes;
+}
+
+// Numbers the distinct ids[places[i]] from 0 as they first occur, and returns how many there are.
+// `keys` [n] gets each one, and `numbers` [n] the number of each place. `slots` is working memory.
+int32_t number_ids(const int64_t* ids, const int32_t* places, int64_t n, int32_t* slots,
+                   int64_t* keys, int32_t* numbers) {
+  const uint64_t size = kSlotsPerId * n;
+  std::fill_n(slots, size, -1);
+  int32_t count = 0;
+  for (int64_t first = 0; first < n; first += kBlock) {
+    const int64_t block = std::min(kBlock, n - first);
+    int64_t its_ids[kBlock];
+    uint32_t homes[kBlock];
+    for (int64_t i = 0; i < block; ++i) its_ids[i] = ids[places[first + i]];
+    for (int64_t i = 0; i < block; ++i) homes[i] = home(mix(its_ids[i]), size);
+    for (int64_t i = 0; i < block; ++i) __builtin_prefetch(slots + homes[i]);
+    for (int64_t i = 0; i < block; ++i) {
+      // Whether an id is new cannot be predicted, so an empty slot is made to match it.
+      const int64_t id = keys[count] = its_ids[i];
+      for (uint64_t at = homes[i];; at = at + 1 == size ? 0 : at + 1) {
+        const int32_t empty = slots[at] >> 31, number = (slots[at] & ~empty) | (count & empty);
+        if (keys[number] != id) continue;
+        slots[at] = numbers[first + i] = number;
+        count -= empty;
+        break;
+      }
+    }
+  }
+  return count;
 }
 
 // Writes each of the N ids once to the start of `distinct` [N], grouped by shard, so that
 // distinct[positions[i]] = ids[i]. Returns how many each shard has.
+//
+// The ids are first sorted into parts, ranges of buckets that each lie in one shard. A part's hash
+// table then fits in the cache, and threads share nothing.
 std::vector<int64_t> route_ids(Array id_array, int64_t shards, Array distinct_array,
-                               Array position_array) {
+                               Array position_array, int threads) {
   const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
   int64_t* distinct = distinct_array.data<int64_t>("distinct", {n});
   int32_t* positions = position_array.data<int32_t>("positions", {n});
-  require(n <= INT32_MAX / 2, "one table takes fewer than 2^30 ids in a call.");
-  const uint64_t size = 2 * n + 1;
-  const Scratch slot_memory(size * sizeof(int32_t)), key_memory(shards > 1 ? n * 8 + 8 : 8);
-  int32_t* slots = slot_memory.as<int32_t>();
-  int64_t* keys = shards > 1 ? key_memory.as<int64_t>() : distinct;
-  std::fill_n(slots, size, INT32_MAX);
+  require(n <= INT32_MAX / kSlotsPerId, "one table takes fewer than 2^30 ids in a call.");
+  require(shards >= 1 && shards <= kBuckets, "there must be 1 to 65536 shards.");
+  const int64_t each = std::clamp<int64_t>(n / kIdsPerPart / shards, 1, kBuckets / shards);
+  const int64_t parts = shards * each, stride = round_up(parts, kCacheLine);
+  threads = std::clamp<int64_t>(n / kIdsPerPart, 1, threads);
 
-  int32_t count = 0;
-  for (int64_t first = 0; first < n; first += kBlock) {
-    const int64_t block = std::min(kBlock, n - first);
-    uint32_t homes[kBlock];
-    for (int64_t i = 0; i < block; ++i) homes[i] = home(mix(ids[first + i]), size);
-    for (int64_t i = 0; i < block; ++i) __builtin_prefetch(slots + homes[i]);
-    for (int64_t i = 0; i < block; ++i) {
-      // Whether an id is new cannot be predicted, so an empty slot is made to match it.
-      const int64_t id = keys[count] = ids[first + i];
-      uint64_t at = homes[i];
-      int32_t position;
-      while (keys[position = std::min(slots[at], count)] != id) at = at + 1 == size ? 0 : at + 1;
-      slots[at] = positions[first + i] = position;
-      count += position == count;
+  const Scratch memory(n * (sizeof(int64_t) + (2 + kSlotsPerId) * sizeof(int32_t)) + 8);
+  int64_t* keys = memory.as<int64_t>();
+  int32_t *places = reinterpret_cast<int32_t*>(keys + n), *numbers = places + n;
+  int32_t* slots = numbers + n;
+  std::vector<int32_t> next(threads * stride), starts(parts + 1), firsts(parts + 1);
+  std::atomic<int64_t> taken = 0;
+  Barrier barrier;
+  parallel(threads, [&](int thread, int team) {
+    // Until the end, `positions` holds the part of each id.
+    const int64_t begin = n * thread / team, end = n * (thread + 1) / team, factor = parts;
+    int32_t* mine = next.data() + thread * stride;
+    for (int64_t i = begin; i < end; ++i) positions[i] = bucket_of(ids[i]) * factor >> kBucketBits;
+    for (int64_t i = begin; i < end; ++i) ++mine[positions[i]];
+    barrier.wait(team);
+    for (int32_t part = 0, place = 0; thread == 0 && part < parts; starts[++part] = place) {
+      for (int other = 0; other < team; ++other) {
+        place += std::exchange(next[other * stride + part], place);
+      }
     }
-  }
-  if (shards == 1) return {count};
-  int32_t* moved = slots;
-  auto sizes = sort_by_part(keys, count, shards, [=](int64_t i, int64_t at) {
-    distinct[at] = keys[i];
-    moved[i] = at;
+    barrier.wait(team);
+    for (int64_t i = begin; i < end; ++i) places[mine[positions[i]]++] = i;
+    barrier.wait(team);
+    for (int64_t part; (part = taken++) < parts;) {
+      const int64_t start = starts[part];
+      firsts[part + 1] = number_ids(ids, places + start, starts[part + 1] - start,
+                                    slots + kSlotsPerId * start, keys + start, numbers + start);
+    }
+    barrier.wait(team);
+    if (thread == 0) std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
+    barrier.wait(team);
+    for (int64_t part = 0; part < parts; ++part) {
+      const int32_t first = firsts[part], *last = places + starts[part + 1];
+      if (part % team == thread) {
+        std::copy_n(keys + starts[part], firsts[part + 1] - first, distinct + first);
+      }
+      const int32_t* place = std::lower_bound<const int32_t*>(places + starts[part], last, begin);
+      for (; place < last && *place < end; ++place) {
+        positions[*place] = first + numbers[place - places];
+      }
+    }
   });
-  for (int64_t i = 0; i < n; ++i) positions[i] = moved[positions[i]];
+  std::vector<int64_t> sizes(shards);
+  for (int64_t s = 0; s < shards; ++s) sizes[s] = firsts[(s + 1) * each] - firsts[s * each];
   return sizes;
 }
 
@@ -105,27 +150,31 @@ class Index {
     require(uint64_t(keys.numel()) < size_ && size_ <= UINT32_MAX, "the index is full.");
   }
 
-  // Calls visit(i, hash) for ids[first, last), once each one's slot and key are on their way.
+  // Calls visit(i, hash, guess) for ids[first, last). The guess is the first row with the same tag,
+  // or -1. Slots, and then the keys of the guesses, are prefetched for a block of ids at a time.
   template <class Visit>
   void for_each(const int64_t* ids, int64_t first, int64_t last, Visit visit) const {
     for (; first < last; first += kBlock) {
       const int64_t block = std::min(kBlock, last - first);
       uint64_t hashes[kBlock];
+      int64_t guesses[kBlock];
       for (int64_t i = 0; i < block; ++i) hashes[i] = mix(ids[first + i]);
       for (int64_t i = 0; i < block; ++i) __builtin_prefetch(slots_ + home(hashes[i], size_));
       for (int64_t i = 0; i < block; ++i) {
-        __builtin_prefetch(keys_ + (slots_[home(hashes[i], size_)] & row_mask_) - 1);
+        guesses[i] = row(probe(hashes[i], [](int64_t) { return true; }));
+        __builtin_prefetch(keys_ + std::max<int64_t>(guesses[i], 0));
       }
-      for (int64_t i = 0; i < block; ++i) visit(first + i, hashes[i]);
+      for (int64_t i = 0; i < block; ++i) visit(first + i, hashes[i], guesses[i]);
     }
   }
 
+  int64_t find(int64_t id, uint64_t hash, int64_t guess) const {
+    return guess < 0 || keys_[guess] == id ? guess : row(slot_for(id, hash));
+  }
+
   // The slot that holds `id`, or the empty one where it belongs.
-  PADLESS_INLINE uint32_t& probe(int64_t id, uint64_t hash) const {
-    for (uint64_t at = home(hash, size_);; at = at + 1 == size_ ? 0 : at + 1) {
-      uint32_t& slot = slots_[at];
-      if (!slot || ((slot & ~row_mask_) == tag(hash) && keys_[row(slot)] == id)) return slot;
-    }
+  uint32_t& slot_for(int64_t id, uint64_t hash) const {
+    return probe(hash, [=, this](int64_t row) { return keys_[row] == id; });
   }
 
   // -1 for an empty slot.
@@ -137,6 +186,14 @@ class Index {
   }
 
  private:
+  template <class Accept>
+  PADLESS_INLINE uint32_t& probe(uint64_t hash, Accept accept) const {
+    for (uint64_t at = home(hash, size_);; at = at + 1 == size_ ? 0 : at + 1) {
+      uint32_t& slot = slots_[at];
+      if (!slot || ((slot & ~row_mask_) == tag(hash) && accept(row(slot)))) return slot;
+    }
+  }
+
   uint32_t tag(uint64_t hash) const { return hash >> 16 & ~row_mask_; }
 
   uint64_t size_;
@@ -152,8 +209,8 @@ int64_t find_rows(Array slots, Array keys, Array id_array, Array row_array, int 
   int64_t* rows = row_array.data<int64_t>("rows", {n});
   std::atomic<int64_t> missing = 0;
   parallel_for(n, 4096, threads, [&](int64_t first, int64_t last) {
-    index.for_each(ids, first, last, [&](int64_t i, uint64_t hash) {
-      rows[i] = index.row(index.probe(ids[i], hash));
+    index.for_each(ids, first, last, [&](int64_t i, uint64_t hash, int64_t guess) {
+      rows[i] = index.find(ids[i], hash, guess);
     });
     missing += std::count(rows + first, rows + last, -1);
   });
@@ -168,9 +225,9 @@ int64_t add_rows(Array slots, Array keys, int64_t count, Array id_array, Array r
   int64_t* rows = row_array.optional<int64_t>("rows", {n});
   const int64_t most = rows ? std::count(rows, rows + n, -1) : n;
   require(count >= 0 && count + most <= keys.numel(), "the index has no room for these ids.");
-  index.for_each(ids, 0, n, [&](int64_t i, uint64_t hash) {
+  index.for_each(ids, 0, n, [&](int64_t i, uint64_t hash, int64_t) {
     if (rows && rows[i] != -1) return;
-    uint32_t& slot = index.probe(ids[i], hash);
+    uint32_t& slot = index.slot_for(ids[i], hash);
     if (!slot) index.add(slot, ids[i], hash, count++);
     if (rows) rows[i] = index.row(slot);
   });

@@ -104,9 +104,10 @@ def test_trainers_with_uneven_data_finish_and_are_averaged(assorted):
 
 
 def test_bytes_follow_the_distinct_ids(assorted):
+    headers = 4 * 3 * 256  # a step is four exchanges, each with three other ranks
     for (_, distinct), (sent, received) in assorted[0][1].items():
-        assert 0 < sent - distinct * (2 * 8 + 16 * 4) < 3000
-        assert 0 < received - distinct * 16 * 4 < 3000
+        assert sent == headers + distinct * (2 * 8 + 16 * 4)
+        assert received == headers + distinct * 16 * 4
 
 
 def test_tables_of_different_dtypes_share_a_message(assorted):

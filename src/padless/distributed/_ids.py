@@ -30,7 +30,7 @@ class Route(NamedTuple):
 def route(ids: Tensor, shards: int) -> Route:
     """Route `[N]` contiguous int64 ids on the host."""
     distinct, positions = torch.empty_like(ids), torch.empty_like(ids, dtype=torch.int32)
-    sizes = native().route_ids(ids, shards, distinct, positions)
+    sizes = native().route_ids(ids, shards, distinct, positions, torch.get_num_threads())
     return Route(distinct[: sum(sizes)], positions, sizes)
 
 

@@ -22,11 +22,16 @@ class Growable:
         self._row_shape, self._dtype = tuple(row_shape), dtype
         self._row_bytes = math.prod(row_shape) * dtype.itemsize
         self._memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self._view: Tensor | None = None
 
     def view(self, rows: int) -> Tensor:
-        """The first `rows`. While a view lives, growing has to copy."""
-        data = torch.from_numpy(np.frombuffer(self._memory, np.uint8))
-        return data[: rows * self._row_bytes].view(self._dtype).view(rows, *self._row_shape)
+        """The first `rows`. While a caller keeps a view, growing has to copy."""
+        if self._view is None or self._view.shape[0] != rows:
+            with torch.inference_mode(False):
+                data = torch.from_numpy(np.frombuffer(self._memory, np.uint8))
+                data = data[: rows * self._row_bytes].view(self._dtype)
+                self._view = data.view(rows, *self._row_shape)
+        return self._view
 
     def reserve(self, rows: int) -> None:
         needed, size = rows * self._row_bytes, len(self._memory)
@@ -35,6 +40,7 @@ class Growable:
         size = max(needed, size * 5 // 4)
         page = _HUGE_PAGE if size >= 4 * _HUGE_PAGE else mmap.PAGESIZE
         size += -size % page
+        self._view = None
         try:
             self._memory.resize(size)  # moves the pages, not their contents
         except (BufferError, SystemError):  # a view lives, or the system has no mremap

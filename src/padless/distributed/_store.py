@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from padless._backend import native
 from padless.distributed._ids import initial_scale
 from padless.distributed._memory import Growable
 from padless.distributed._spec import WEIGHT, Spec
+from padless.ops._memory import prefer_huge_pages
 from padless.ops.lookup import sum_by_id
 from padless.ops.update import Rule, update_rows
-from padless.ops.update._rules import prefer_huge_pages
 
 MOST_ROWS = 2**31 - 1  # the index numbers rows in 32 bits
 
@@ -29,6 +30,7 @@ class Store:
         self._ids = Growable((), torch.int64)
         self._slots = torch.zeros(16, dtype=torch.int32, device="cpu")
         self._size = 0
+        self._last: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -43,8 +45,12 @@ class Store:
 
     def find(self, ids: Tensor, create: bool) -> Tensor:
         """The row of each id. One that has none is given its initial row, or else gets -1."""
+        # A step mostly brings the very ids of the last lookup.
+        if self._last and np.array_equal(ids.numpy(), self._last[0].numpy()):
+            return self._last[1]
         start = self._size
         rows = self._find(ids, create)
+        self._last = (ids, rows) if create else self._last
         if self._size > start:
             self._read(None, self.ids[start:], self.part(WEIGHT)[start:])
             for name in self.parts.keys() - {WEIGHT}:

@@ -41,7 +41,7 @@ class ShardedTable:
     """
 
     def __init__(self, engine: Engine, spec: Spec) -> None:
-        self._engine, self._spec = engine, spec
+        self._engine, self._spec, self._parts = engine, spec, spec.parts
         self._pending: list[Gradient] = []
 
     @property
@@ -85,7 +85,7 @@ class ShardedTable:
         Args:
             part: `"weight"`, or some optimizer state under the name that `torch.optim` gives it.
         """
-        check_choice("ShardedTable.read", "part", part, self._spec.parts)
+        check_choice("ShardedTable.read", "part", part, self._parts)
         routed = route(_host_ids("ShardedTable.read", ids), self._engine.shards)
         return pull([self], [routed], [False], part)[0][routed.positions]
 
@@ -123,8 +123,8 @@ class ShardedTable:
         """Keep the gradient of the rows that were fetched for `routed`, until the next step."""
         ids, _, sizes = routed
         if grad.is_sparse:
-            rows, grad = grad._indices()[0], grad._values()
-            if not bool((rows[1:] > rows[:-1]).all()):
+            is_coalesced, rows, grad = grad.is_coalesced(), grad._indices()[0], grad._values()
+            if not is_coalesced:
                 rows, grad = sum_by_id(rows, grad)
             if rows.shape != ids.shape:  # padding, and ids that first and last pass over
                 rows = rows.cpu()
@@ -152,7 +152,7 @@ def pull(
     rooms = []
     if engine.wire is None:  # the shards can write straight to where the rows are wanted
         for table, (distinct, _, sizes) in zip(tables, routes, strict=True):
-            row_shape, dtype = table._spec.parts[part]
+            row_shape, dtype = table._parts[part]
             rooms.append(recycled((distinct.shape[0], *row_shape), dtype).split(sizes))
     requests = [
         Message(ids=[each[shard] for each in ids], room=[each[shard] for each in rooms])

@@ -1,7 +1,8 @@
 """Messages between the ranks of a process group: tensors and JSON, under a fixed header.
 
-An exchange is up to three `all_to_all_single` calls: the headers; each message's text and ids; and
-its rows. Rows travel apart so that those of one table are sent from where they lie.
+An exchange is up to three `all_to_all_single` calls: the headers; each message's ids, and its text
+if that is long; and its rows. Rows travel apart so that those of one table are sent from where they
+lie. A call in which no rank has anything to send is skipped.
 """
 
 import json
@@ -9,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +20,16 @@ from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, dtype_name
 
 PROTOCOL = 0x7061646C_00000001  # "padl", and a version
+INLINE = 216  # bytes of text that fit in a header
+HEADER = np.dtype(
+    [
+        ("protocol", "<i8"),
+        ("text", "<i8"),  # its length, or 0 if there is no message
+        ("sizes", "<i8", 2),  # in bytes, of what the second and the third call will bring
+        ("busy", "<i4", 2),  # whether the sender has anything in those for any rank
+        ("inline", f"S{INLINE}"),
+    ]
+)
 
 
 class Message(NamedTuple):
@@ -43,37 +55,39 @@ class Wire:
 
     def exchange(self, outgoing: Mapping[int, Message]) -> dict[int, Message]:
         """Send messages, by rank, and return those sent here. Every rank must take part."""
-        parcels = [_pack(outgoing[r]) if r in outgoing else ([], []) for r in range(self.size)]
-        heads, bodies = zip(*parcels, strict=True)
-        # Every rank must agree to skip a call, so a header says if its sender has anything at all.
-        busy = [int(any(map(_size, region))) for region in (heads, bodies)]
-        headers = torch.tensor(
-            [
-                [PROTOCOL, *busy, _size(head), _size(body), _size(head[:1])]
-                for head, body in parcels
-            ],
-            device="cpu",
-        )
-        width = [headers[0].nbytes] * self.size
-        received = self._swap(_bytes(headers), width, width).view(torch.int64).view(self.size, -1)
-        protocols, any_head, any_body, head_sizes, body_sizes, text_sizes = received.T.tolist()
-        for rank, protocol in enumerate(protocols):
-            if protocol != PROTOCOL:
-                raise ClusterError(f"rank {rank} runs another release of padless.")
-        heads = self._swap_region(heads, head_sizes, any(any_head))
-        bodies = self._swap_region(bodies, body_sizes, any(any_body))
-        return {
-            rank: _unpack(heads[rank], text_size, bodies[rank])
-            for rank, text_size in enumerate(text_sizes)
-            if text_size
-        }
+        headers = np.zeros(self.size, HEADER)
+        heads: list[list[Tensor]] = [[] for _ in range(self.size)]
+        bodies: list[Sequence[Tensor]] = [()] * self.size
+        for rank, message in outgoing.items():
+            text = _describe(message)
+            if len(text) <= INLINE:
+                headers["inline"][rank] = text
+            else:
+                heads[rank].append(torch.frombuffer(bytearray(text), dtype=torch.uint8))
+            heads[rank] += message.ids
+            bodies[rank] = message.rows
+            headers["text"][rank] = len(text)
+        headers["protocol"] = PROTOCOL
+        headers["sizes"] = [[_size(h), _size(b)] for h, b in zip(heads, bodies, strict=True)]
+        headers["busy"] = headers["sizes"].any(axis=0)
 
-    def _swap_region(self, parcels: Sequence[list[Tensor]], sizes: list[int], busy: bool) -> Any:
-        data = torch.empty(0, dtype=torch.uint8, device="cpu")
-        if busy:
-            sent = join([data, *(_bytes(tensor) for parcel in parcels for tensor in parcel)])
-            data = self._swap(sent, [_size(parcel) for parcel in parcels], sizes)
-        return data.split(sizes)
+        width = [HEADER.itemsize] * self.size
+        theirs = self._swap(torch.from_numpy(headers.view(np.uint8)), width, width)
+        received = theirs.numpy().view(HEADER)
+        for stranger in np.flatnonzero(received["protocol"] != PROTOCOL):
+            raise ClusterError(f"rank {stranger} runs another release of padless.")
+        both: list[Sequence[Sequence[Tensor]]] = [heads, bodies]
+        regions = []
+        for place, parcels in enumerate(both):
+            data, sizes = theirs[:0], received["sizes"][:, place].tolist()
+            if received["busy"][:, place].any():
+                sent = join([data, *(_bytes(tensor) for parcel in parcels for tensor in parcel)])
+                data = self._swap(sent, headers["sizes"][:, place].tolist(), sizes)
+            regions.append(data.split(sizes))
+        return {
+            rank: _unpack(received[rank], regions[0][rank], regions[1][rank])
+            for rank in np.flatnonzero(received["text"]).tolist()
+        }
 
     def _swap(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor:
         received = recycled([sum(sizes)], torch.uint8)
@@ -83,17 +97,17 @@ class Wire:
         return received
 
 
-def _pack(message: Message) -> tuple[list[Tensor], list[Tensor]]:
+def _describe(message: Message) -> bytes:
     counts = [ids.shape[0] for ids in message.ids]
     kinds = [[dtype_name(rows.dtype), rows.shape] for rows in message.rows]
     text = json.dumps([message.data, counts, kinds], separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # so that the ids after it are aligned
-    return [torch.frombuffer(bytearray(text), dtype=torch.uint8), *message.ids], [*message.rows]
+    return text + b" " * (-len(text) % 8)  # so that the ids after it are aligned
 
 
-def _unpack(head: Tensor, text_size: int, body: Tensor) -> Message:
-    data, counts, kinds = json.loads(head[:text_size].numpy().tobytes())
-    ids = head[text_size:].view(torch.int64).split(counts) if counts else ()
+def _unpack(header: Any, head: Tensor, body: Tensor) -> Message:
+    start = 0 if header["text"] <= INLINE else int(header["text"])
+    data, counts, kinds = json.loads(head[:start].numpy().tobytes() if start else header["inline"])
+    ids = head[start:].view(torch.int64).split(counts) if counts else ()
     sizes = [math.prod(shape) * DTYPES[name].itemsize for name, shape in kinds]
     rows = []
     for piece, (name, shape) in zip(body.split(sizes) if sizes else (), kinds, strict=True):

@@ -1,0 +1,202 @@
+"""Saving and loading in one process. test_processes.py has the crashes."""
+
+import errno
+import json
+import os
+import re
+import shutil
+from collections import Counter, OrderedDict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from rank_programs import contents
+from torch.testing import assert_close
+
+from padless.distributed import CheckpointError, Cluster, _files, _manifest, _shard
+
+SAMPLE = Path(__file__).parent / "checkpoint_v1"
+
+
+def assert_same_tables(cluster, expected):
+    assert_close(contents(cluster), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3])
+def test_the_committed_sample_opens_and_trains_on(shards):
+    """Every later release must pass this. Add a sample for a new version; never remake this one."""
+    cluster = Cluster.local(shards)
+    extra = cluster.load(SAMPLE)
+    assert extra.pop("bias").tolist() == [0.5]
+    assert extra == {"epoch": 3, "shape": (2, None), 7: [b"\xff", 1.5]}
+    assert cluster.steps == 1
+
+    item, shop = cluster.embedding("item", 2), cluster.tables["shop"]
+    ids = [-3, 5, 8, 2**40 + 5]
+    assert item.table.ids().tolist() == ids
+    assert item.table.read(ids).tolist() == [[0.5, 1.5], [2.5, 3.5], [7, 8], [5, 6]]
+    assert item.table.read(ids, "sum").tolist() == [[1, 1], [4, 4], [0, 0], [0, 0]]
+    assert item.table.read([99]).tolist() == [[-0.6994404196739197, 1.2042067050933838]]
+    assert (shop.dtype, shop.read([1]).item()) == (torch.bfloat16, 9)
+
+    (item(torch.tensor([5])) * 1.5).sum().backward()
+    cluster.step()
+    assert_close(item.table.read([5]), torch.tensor([[2.2, 3.2]]))  # 0.5 * 1.5 / sqrt(4 + 1.5**2)
+
+
+def trained(shards, seed=0):
+    cluster = Cluster.local(shards, seed)
+    cluster.embedding("unused", 3)
+    for optimizer in ("adam", "rowwise_adagrad"):
+        layer = cluster.embedding(f"a/../{optimizer}", 5, optimizer=optimizer, dtype=torch.float16)
+        layer(torch.arange(-500, 500) * 2**50).sin().sum().backward()
+    cluster.step()
+    return cluster
+
+
+def test_many_small_files_load_on_any_number_of_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(_files, "FILE_BYTES", 10_000)
+    monkeypatch.setattr(_shard, "SLICE", 0)
+    cluster = trained(2)
+    cluster.tables["unused"].lr = 0.25
+    cluster.save(tmp_path / "new" / "folder")
+    assert len(list(tmp_path.rglob("table1-*"))) == 6
+    for shards in (1, 3, 20):
+        other = trained(shards, seed=1)
+        other.embedding("unused", 3)(torch.tensor([4])).sum().backward()  # both are undone
+        assert other.load(str(tmp_path / "new" / "folder")) is None
+        other.step()
+        assert_same_tables(other, contents(cluster))
+        assert other.tables["unused"].lr == 0.25
+        assert torch.equal(other.tables["unused"].read([4]), cluster.tables["unused"].read([4]))
+
+
+def test_extra_state_comes_back_as_it_was(tmp_path):
+    tied = torch.randn(3, 2, requires_grad=True)
+    tensors = [tied, tied.T, torch.get_rng_state(), torch.tensor(True), tied[:0].bfloat16()]
+    tensors += [tied.detach().to_sparse(1), np.arange(4)[::-2], np.float32(2), np.float64(0.1)]
+    plain = OrderedDict(
+        {0: (2**80, -0.0, float("inf"), "é\udcff"), (1, "a"): Counter([3, 3]), None: [{5}, b"", {}]}
+    )
+    Cluster.local().save(tmp_path, {"tensors": tensors, "plain": plain})
+    extra = Cluster.local().load(tmp_path)
+    assert repr(extra["plain"]) == repr(plain)
+    for actual, expected in zip(extra["tensors"], tensors, strict=True):
+        assert type(actual) is type(expected)
+        expected = expected.copy() if isinstance(expected, np.ndarray) else expected
+        assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "checkpoint")
+
+
+def check_refused(path, message):
+    cluster = Cluster.local(3)
+    cluster.embedding("item", 2)(torch.tensor([5, 42]))
+    before = contents(cluster)
+    with pytest.raises(CheckpointError, match=message):
+        cluster.load(path)
+    assert_same_tables(cluster, before)
+    assert cluster.steps == 0
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "*/extra-*", "*/table0-0*", "*/table1-3*"])
+def test_a_damaged_missing_or_foreign_file_is_refused_by_name(sample, pattern):
+    (file,) = sample.glob(pattern)
+    data = file.read_bytes()
+    flipped = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in (0, len(data) // 2, -2)]
+    foreign = next(sample.glob("*/table0-3*")).read_bytes()
+    for damaged in (b"", data[:-2], data + b"0", b"[]", b"[" * 10**5, foreign, *flipped):
+        file.write_bytes(damaged)
+        check_refused(sample, re.escape(str(file)))
+    if file.name != "manifest.json":
+        file.unlink()
+        check_refused(sample, f"{re.escape(str(file))} is missing")
+
+
+def test_no_checkpoint_is_a_file_not_found_error(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"manifest\.json"):
+        Cluster.local().load(tmp_path / "nothing")
+
+
+def rewrite(sample, edit):
+    """Change the manifest, and make its checksum right again."""
+    manifest = json.loads((sample / "manifest.json").read_text())
+    edit(manifest)
+    manifest["sha256"] = _manifest.checksum(manifest)
+    (sample / "manifest.json").write_text(json.dumps(manifest))
+
+
+def first_file(manifest):
+    return manifest["tables"][0]["files"][0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.update(version=2), "format version 2"),
+        (lambda m: m.update(folder="../checkpoint/" + m["folder"]), "does not have the form"),
+        (lambda m: first_file(m).update(file="../x.safetensors"), "does not have the form"),
+        (lambda m: m["extra"][0].update(file="/x.safetensors"), "does not have the form"),
+        (lambda m: m["tables"][0]["files"].pop(), "last bucket"),
+        (lambda m: m["tables"].append(m["tables"][0]), "listed twice"),
+        (lambda m: m["tables"][1].update(optimizer="lion"), "lion"),
+        (lambda m: m["tables"][1].update(dim=2), "table1-00000.* not .* rows of dim 2"),
+        (lambda m: first_file(m).update(m["tables"][0]["files"][1], buckets=[0, 32768]), "outside"),
+        (lambda m: m.update(extra=[first_file(m)]), "table0-00000.* is damaged"),
+        (lambda m: m["tables"].pop(0), "has no table 'item'"),
+        (lambda m: m["tables"][0].update(dim=3), "as dim 3.* declared as dim 2"),
+    ],
+)
+def test_a_manifest_that_is_wrong_despite_its_checksum_is_refused(sample, edit, message):
+    rewrite(sample, edit)
+    check_refused(sample, message)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_may_be_laid_out_again(sample, encoding):
+    file = sample / "manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=4), encoding, newline="\r\n")
+    assert Cluster.local().load(sample)["epoch"] == 3
+
+
+def test_data_files_are_plain_safetensors():
+    files = [safetensors.torch.load_file(file) for file in SAMPLE.glob("*/table0-*")]
+    assert [sorted(tensors) for tensors in files] == [["ids", "sum", "weight"]] * 2
+
+
+def test_a_full_disk_at_any_write_leaves_a_whole_checkpoint(sample, monkeypatch):
+    cluster, before, sync = Cluster.local(2), sorted(sample.rglob("*")), os.fsync
+    cluster.load(sample)
+
+    def sync_until_full(descriptor):
+        if not allowed:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+        allowed.pop()
+
+    monkeypatch.setattr(os, "fsync", sync_until_full)
+    for count in range(100):
+        allowed = [None] * count
+        with pytest.raises(OSError, match="No space left"):
+            cluster.save(sample, "new")
+        if Cluster.local().load(sample) == "new":  # only the sync after the rename failed
+            break
+        assert sorted(sample.rglob("*")) == before
+    assert count > 8
+
+
+def test_a_save_removes_only_its_own_old_folders(sample):
+    (sample / "step-1-notes").mkdir()
+    Cluster.local().save(sample)
+    assert not list(sample.rglob("*.safetensors"))
+    assert (sample / "step-1-notes").exists()
+
+    (sample / "manifest.json").write_text('{"name": "my web app"}')
+    with pytest.raises(CheckpointError, match="is not a checkpoint's"):
+        Cluster.local().save(sample)
+    assert "my web app" in (sample / "manifest.json").read_text()
