@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-triton lint bench
+.PHONY: demo test test-triton test-install lint bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -16,6 +16,9 @@ test-triton: .venv/test.installed
 	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/python -m pytest --quiet --numprocesses 2 \
 		-k triton tests/ops tests/gpu tests/optim \
 		tests/nn/test_embedding_layers.py tests/nn/test_recurrent_cases.py $(ARGS)
+
+test-install: .venv/test.installed
+	scripts/check_install.sh wheel .venv
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check
