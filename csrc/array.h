@@ -27,9 +27,10 @@ struct ExchangeApi {
   int (*borrow)(void* py_object, nb::dlpack::dltensor* out);
 };
 
-// Both are torch's, and are set when the module loads.
+// These are torch's, and are set when the module loads.
 inline const ExchangeApi* exchange_api = nullptr;
 inline PyTypeObject* tensor_type = nullptr;
+inline PyObject* is_neg = nullptr;
 
 template <class T>
 constexpr nb::dlpack::dtype dtype_of() {
@@ -47,7 +48,7 @@ constexpr nb::dlpack::dtype dtype_of() {
 class Array {
  public:
   Array() = default;
-  explicit Array(const nb::dlpack::dltensor& tensor) : tensor_(tensor) {}
+  Array(const nb::dlpack::dltensor& tensor, bool negated) : tensor_(tensor), negated_(negated) {}
 
   explicit operator bool() const { return tensor_.has_value(); }
   int ndim() const { return tensor_ ? tensor_->ndim : 0; }
@@ -79,6 +80,7 @@ class Array {
     }
     if (!contiguous()) fail(name, "is not contiguous");
     if (!tensor_->data && expected) fail(name, "has no storage");
+    if (negated_) fail(name, "is a lazily negated view: call resolve_neg() on it");
     return reinterpret_cast<T*>(static_cast<char*>(tensor_->data) + tensor_->byte_offset);
   }
 
@@ -103,6 +105,7 @@ class Array {
   }
 
   std::optional<nb::dlpack::dltensor> tensor_;
+  bool negated_ = false;  // DLPack has no word for this, and would give the wrong sign
 };
 
 // Calls body(T{}) with the floating-point type that `array` holds.
@@ -137,7 +140,9 @@ struct nb::detail::type_caster<padless::Array> {
       PyErr_Clear();
       return false;
     }
-    value = padless::Array(tensor);
+    object negated = steal(PyObject_CallOneArg(padless::is_neg, source.ptr()));
+    if (!negated) PyErr_Clear();
+    value = padless::Array(tensor, negated.ptr() == Py_True);
     return tensor.device.device_type == device::cpu::value;
   }
 };

@@ -1,8 +1,5 @@
 // The extension module. It is compiled once per instruction set, under the name PADLESS_BUILD.
-#include <pthread.h>
-
 #include "array.h"
-#include "parallel.h"
 
 namespace padless {
 
@@ -41,10 +38,10 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   auto capsule = nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__"));
   exchange_api = static_cast<const ExchangeApi*>(capsule.data());
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
+  is_neg = nb::object(tensor.attr("is_neg")).release().ptr();
   if (exchange_api->major_version != 1 || !exchange_api->borrow) {
     throw nb::import_error("this release of torch does not offer version 1 of DLPack's C API");
   }
-  pthread_atfork(nullptr, nullptr, [] { pool_lost = pool_started; });
 
   m.def("builds", builds);
   bind_dropout_add(m);

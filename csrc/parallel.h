@@ -14,16 +14,11 @@
 
 namespace padless {
 
-// OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
-inline std::atomic<bool> pool_started = false;
-inline bool pool_lost = false;
-
 // Calls body(thread, count) on up to `threads` threads at once. The body must not throw.
 template <class Body>
 void parallel(int64_t threads, Body body) {
 #ifdef _OPENMP
-  if (threads > 1 && !pool_lost) {
-    pool_started = true;
+  if (threads > 1) {
 #pragma omp parallel num_threads(threads)
     body(omp_get_thread_num(), omp_get_num_threads());
     return;

@@ -42,7 +42,7 @@ __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_
       for (; i < stop; ++i) {
         const T* later = values + job.offset(std::min(i + kAhead, final_term));
         prefetch(later, std::max<int>(1, K * kLanes<T> - int(kCacheLine / sizeof(T))));
-        __builtin_prefetch(later + n - 1);
+        __builtin_prefetch(later + (n - (n > 0)));
         if (job.skips(i)) [[unlikely]] {
           --terms;
           continue;

@@ -18,7 +18,7 @@ constexpr int64_t row_cost(int64_t width) { return width + 32; }
 template <class T>
 PADLESS_INLINE void prefetch_row(const T* row, int64_t width) {
   prefetch(row, std::min<int64_t>(width, 1024 / sizeof(T)));  // the hardware follows longer ones
-  __builtin_prefetch(row + width - 1);
+  __builtin_prefetch(row + (width - (width > 0)));
 }
 
 // The sum of a vector's lanes, added in halves.

@@ -86,7 +86,7 @@ nb::capsule scratch_tensor(std::vector<int64_t> shape) {
   std::vector<int64_t> strides(shape.size());
   int64_t count = 1;
   for (size_t axis = shape.size(); axis--; count *= shape[axis]) strides[axis] = count;
-  auto* owner = new Owner{Scratch(count * sizeof(float)), shape, strides, {}};
+  auto* owner = new Owner{Scratch(count * sizeof(float), true), shape, strides, {}};
   auto& tensor = owner->managed.tensor;
   tensor.data = owner->memory.as<void>();
   tensor.device.device_type = nb::device::cpu::value;
@@ -101,19 +101,22 @@ nb::capsule scratch_tensor(std::vector<int64_t> shape) {
 
 }  // namespace
 
-Scratch::Scratch(size_t bytes) {
-  Block block = bytes < kSmallestPooled
-                    ? Block{operator new(bytes, std::align_val_t(kCacheLine)), bytes}
-                    : take_block(bytes);
-  data_ = block.data;
-  bytes_ = block.bytes;
+Scratch::Scratch(size_t bytes, bool held) {
+  // AddressSanitizer guards only what comes from its own allocator.
+  if (kSanitized || bytes < (held ? kHugePage / 2 : kSmallestPooled)) {
+    data_ = operator new(bytes, std::align_val_t(kCacheLine));
+  } else {
+    const Block block = take_block(bytes);
+    data_ = block.data;
+    pooled_bytes_ = block.bytes;
+  }
 }
 
 Scratch::~Scratch() {
-  if (bytes_ < kSmallestPooled) {
-    operator delete(data_, std::align_val_t(kCacheLine));
+  if (pooled_bytes_) {
+    return_block({data_, pooled_bytes_});
   } else {
-    return_block({data_, bytes_});
+    operator delete(data_, std::align_val_t(kCacheLine));
   }
 }
 

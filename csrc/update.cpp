@@ -8,6 +8,7 @@
 // cache misses, so a row's parameters and state are prefetched, and then read and written once.
 #include <nanobind/stl/optional.h>
 
+#include "activations.h"
 #include "groups.h"
 
 namespace padless {
@@ -75,6 +76,11 @@ class Target {
   template <class G>
   __attribute__((noinline)) void update(const Rows& some, const G* grads, int64_t stride,
                                         int64_t begin, int64_t end) const {
+    // The state of an idle unit decays into denormals and stays there. Zero does as well, unless
+    // eps is so small that the root of a denormal matters.
+    std::optional<FlushDenormals> flush;
+    if (kind_ == kSgd ? states_ > 0 : eps_ >= W(1e-13)) flush.emplace();
+
     // Local copies, which no store can alias, stay in registers.
     const W lr = lr_, sign = sign_, decay = decay_, shrink = shrink_, eps = eps_;
     const W keep1 = keep1_, take1 = take1_, keep2 = keep2_, take2 = take2_;

@@ -53,7 +53,9 @@ class Arena {
 
   float* take(int64_t floats) {
     float* part = data_ ? data_ + used_ : nullptr;
-    used_ += round_up(floats, kCacheLine / sizeof(float));
+    const int64_t taken = round_up(floats + kSanitized, kCacheLine / sizeof(float));
+    if (part) forbid(part + floats, (taken - floats) * sizeof(float));
+    used_ += taken;
     return part;
   }
   Matrix<float> take(int64_t rows, int64_t columns) {
@@ -107,12 +109,10 @@ void run_workers(const Layer& layer, int threads, int passes, const Args&... arg
   float* const members = teams + of_team * plan.teams();
   std::vector<Barrier> barriers(plan.teams() + 1);
 
-  bool short_handed = false;
+  int given = 0;
   parallel(plan.threads(), [&](int thread, int count) {
-    if (count != plan.threads()) {
-      if (thread == 0) short_handed = true;
-      return;
-    }
+    if (thread == 0) given = count;
+    if (count != plan.threads()) return;
     const int team = thread / plan.members, member = thread % plan.members;
     Seat seat{plan,
               team,
@@ -127,7 +127,7 @@ void run_workers(const Layer& layer, int threads, int passes, const Args&... arg
     Worker(seat, layer, args...).run();
   });
   // OpenMP may give fewer threads than were asked for, and those would wait for ever for the rest.
-  if (short_handed) run_workers<Worker>(layer, 1, passes, args...);
+  if (given != plan.threads()) run_workers<Worker>(layer, given, passes, args...);
 }
 
 // `count` floats from `from`, or zeros if that is null, then zeros to the end of the last vector.
