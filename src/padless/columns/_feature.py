@@ -13,7 +13,8 @@ from torch import Tensor
 
 from padless.columns._arguments import WrongTypeError
 from padless.ragged import Ragged
-from padless.ragged._checks import first_true, running_sum
+from padless.ragged._checks import checked_offsets, first_true, running_sum
+from padless.ragged._moves import row_of_each_item
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def row_of(offsets: Tensor, item: int) -> int:
 
 def owners(offsets: Tensor, total: int) -> Tensor:
     """`[total]`: the row that each item is in."""
-    return torch.repeat_interleave(offsets.diff(), output_size=total)
+    return row_of_each_item(checked_offsets("columns", offsets, total)[0], total)
 
 
 def select(batch: Ragged, keep: Tensor | None) -> Ragged:

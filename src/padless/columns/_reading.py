@@ -27,6 +27,10 @@ _TEXT_TYPES = {*_VIEWS_AS, pa.string_view().id, pa.binary_view().id, pa.binary(1
 
 def read(op: str, key: str, data: Any) -> Feature:
     if isinstance(data, Ragged):
+        level = data
+        while isinstance(level, Ragged):
+            level._rechecked(f"{op}: feature {key!r}")
+            level = level.values
         return _from_tensor(key, data.flat_values, data._levels)
     if isinstance(data, np.ndarray) and data.dtype.kind in "biuf" and not np.ma.isMA(data):
         # torch takes neither read-only memory, negative strides nor a foreign byte order.

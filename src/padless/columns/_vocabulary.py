@@ -141,7 +141,12 @@ def from_file(op: str, path: str | os.PathLike[str], size: int | None, text: boo
 def _lines(op: str, where: str, content: bytes) -> list[bytes]:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         wide = "utf-32" if content.startswith(codecs.BOM_UTF32_LE) else "utf-16"
-        content = content.decode(wide).encode()
+        try:
+            content = content.decode(wide).encode()
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{op}: {where} starts as {wide.upper()} text, but byte {error.start} is not."
+            ) from None
     content = content.removeprefix(codecs.BOM_UTF8)
     lines = content.splitlines()
     while lines and not lines[-1]:
@@ -161,17 +166,22 @@ def _lines(op: str, where: str, content: bytes) -> list[bytes]:
 
 
 def _parse_integers(op: str, where: str, lines: list[bytes]) -> Any:
+    integers = _as_integers(lines)
+    if integers is None:
+        number, line = next((n, x) for n, x in enumerate(lines, 1) if _as_integers([x]) is None)
+        raise WrongTypeError(
+            f"{op}: line {number} of {where} must be an int64, got {line.decode()!r:.80}."
+        )
+    return pa.array(integers)
+
+
+def _as_integers(lines: list[bytes]) -> NDArray[np.int64] | None:
+    if b"_" in b"".join(lines):  # Python alone reads 12_3 as 123
+        return None
     try:
-        return pa.array(np.fromiter(map(int, lines), np.int64, len(lines)))
+        return np.fromiter(map(int, lines), np.int64, len(lines))
     except (ValueError, OverflowError):
-        for number, line in enumerate(lines, 1):
-            try:
-                np.int64(int(line))
-            except (ValueError, OverflowError):
-                raise WrongTypeError(
-                    f"{op}: line {number} of {where} must be an int64, got {line.decode()!r:.80}."
-                ) from None
-        raise
+        return None
 
 
 def _check_distinct(op: str, entries: Any, where: str, unit: str, start: int) -> None:

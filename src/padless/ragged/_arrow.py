@@ -78,7 +78,8 @@ def to_arrow(values: Any) -> Any:
     import pyarrow as pa
 
     if isinstance(values, _ragged.Ragged):
-        return pa.LargeListArray.from_arrays(to_arrow(values.offsets), to_arrow(values.values))
+        offsets, _ = values._rechecked("Ragged.to_arrow")
+        return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(values.values))
     if values.dim() > 1:
         return pa.FixedSizeListArray.from_arrays(to_arrow(values.flatten(0, 1)), values.shape[1])
     dtype = torch.float32 if values.dtype == torch.bfloat16 else values.dtype

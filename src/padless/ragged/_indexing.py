@@ -98,10 +98,18 @@ def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool
     if not torch.compiler.is_compiling():
         # The host needs the size of the result, so the longest length costs no further wait.
         on_host = offsets.cpu()
-        total, longest = int(on_host[-1]), _checks.longest_row(on_host)
+        total = int(on_host[-1])
+        shortest, longest = map(int, on_host.diff().aminmax()) if len(lengths) else (0, 0)
+        _check_span(0, shortest, longest, _ragged.count_items(_OP, values))
     rows, steps = _moves.coordinates(offsets, total)
     index = starts.index_select(0, rows) + (steps if step == 1 else steps * step)
     return _ragged.Ragged._trusted(_take(values, index, distinct), offsets, longest)
+
+
+def _check_span(*rising: int) -> None:
+    """A few rows are checked by themselves, so that their cost does not grow with the batch."""
+    if list(rising) != sorted(rising):
+        raise ValueError(f"{_OP}: the offsets have been changed, and no longer fit the values.")
 
 
 def _one_row(batch: _ragged.Ragged, row: int) -> Any:
@@ -114,7 +122,9 @@ def _one_row(batch: _ragged.Ragged, row: int) -> Any:
 
 
 def _between(values: Any, start: int, end: int) -> Any:
-    """`values[start:end]`, as a view, for bounds that are in range."""
+    """`values[start:end]`, as a view."""
+    if not torch.compiler.is_compiling():
+        _check_span(0, start, end, _ragged.count_items(_OP, values))
     if isinstance(values, _ragged.Ragged):
         offsets = _between(values.offsets, start, end + 1)
         inner = _between(values.values, offsets[0].item(), offsets[-1].item())
@@ -155,7 +165,8 @@ def _gather_rows(batch: _ragged.Ragged, rows: Tensor, distinct: bool) -> _ragged
 
 
 def _one_step(batch: _ragged.Ragged, step: int) -> Any:
-    return _take(batch.values, _checks.step_positions(_OP, batch.offsets, step), True)
+    offsets, _ = batch._rechecked(_OP)
+    return _take(batch.values, _checks.step_positions(_OP, offsets, step), True)
 
 
 def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
@@ -165,7 +176,8 @@ def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
     step = 1 if steps.step is None else _bound(steps.step)
     if step == 0:
         raise ValueError(f"{_OP}: a slice's step cannot be 0.")
-    lengths = batch.lengths
+    offsets, _ = batch._rechecked(_OP)
+    lengths = offsets[1:] - offsets[:-1]
     low, high = (0, lengths) if step > 0 else (-1, lengths - 1)
 
     def resolve(bound: Any, default: int) -> Tensor:
@@ -176,7 +188,7 @@ def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
     stop = resolve(steps.stop, _FAR if step > 0 else -_FAR)
     span = (stop - start if step > 0 else start - stop).clamp(min=0)
     counts = span if abs(step) == 1 else (span + abs(step) - 1) // abs(step)
-    return runs(batch.values, batch.offsets[:-1] + start, counts, step, True)
+    return runs(batch.values, offsets[:-1] + start, counts, step, True)
 
 
 def _bound(bound: Any) -> Any:
@@ -198,7 +210,7 @@ def _filter(batch: _ragged.Ragged, mask: _ragged.Ragged) -> _ragged.Ragged:
         if not isinstance(batch.values, _ragged.Ragged):
             raise IndexError(f"{_OP}: the mask has more ragged dimensions than the batch.")
         return batch.with_values(_filter(batch.values, mask.values))
-    _checks.await_checks(batch.offsets)
+    _checks.await_checks(batch._rechecked(_OP)[0])
     offsets = _checks.running_sum(mask.values).index_select(0, batch.offsets)
     kept = _take(batch.values, mask.values.nonzero().squeeze(1), True)
     return _ragged.Ragged._trusted(kept, offsets)

@@ -209,6 +209,17 @@ class Ragged(Operators):
             self._known_longest = _checks.longest_row(self._offsets)
         return self._known_longest
 
+    def _rechecked(self, op: str) -> tuple[Tensor, int | None]:
+        """The offsets and the longest length, for code that goes on to trust all the offsets.
+
+        They may have been written to since they were checked. Checking them again is cheap on
+        the host, and would be a wait on a GPU.
+        """
+        offsets = self._offsets
+        if offsets.is_cpu and (torch.compiler.is_compiling() or type(offsets) is Tensor):
+            return _checks.checked_offsets(op, offsets, count_items(op, self._values))
+        return offsets, self._longest
+
     def __len__(self) -> int:
         return self._offsets.shape[0] - 1
 
@@ -242,7 +253,7 @@ class Ragged(Operators):
             raise ValueError(f"{op}: the rows hold {expected} items, but values has {count}.")
         offsets = self._offsets
         if values.device != offsets.device:
-            return Ragged._trusted(values, _moves.to_device(offsets, values.device), self._longest)
+            return self._moved_to(values)
         return Ragged._trusted(values, offsets, None if tracing else self._known_longest)
 
     def with_flat_values(self, values: Tensor | Ragged) -> Ragged:
@@ -257,8 +268,15 @@ class Ragged(Operators):
         if args and isinstance(args[0], Ragged):
             args = (args[0].flat_values, *args[1:])
         values = self._values.to(*args, **kwargs)
-        offsets = _moves.to_device(self._offsets, values.device, kwargs.get("non_blocking", False))
-        return Ragged._trusted(values, offsets, self._longest)
+        return self._moved_to(values, kwargs.get("non_blocking", False))
+
+    def _moved_to(self, values: Any, non_blocking: bool = False) -> Ragged:
+        """The same rows over `values`, on their device."""
+        if values.device == self.device:
+            return Ragged._trusted(values, self._offsets, self._longest)
+        offsets, longest = self._rechecked("Ragged.to")
+        offsets = _moves.to_device(offsets, values.device, non_blocking)
+        return Ragged._trusted(values, offsets, longest)
 
     def type_as(self, other: Tensor | Ragged) -> Ragged:
         return self.to(other)
@@ -298,24 +316,22 @@ class Ragged(Operators):
         values = self._values
         if isinstance(values, Ragged):
             values = values.to_padded(fill, padding_side=padding_side)
-        return _padded.pad(
-            values, self._offsets, self._longest, fill, length, batch_first, padding_side
-        )
+        offsets, longest = self._rechecked("Ragged.to_padded")
+        return _padded.pad(values, offsets, longest, fill, length, batch_first, padding_side)
 
     def to_packed(self) -> PackedSequence:
         """Copy into the PackedSequence that torch would build. No row may be empty."""
         op = "Ragged.to_packed"
         values = self._tensor_values(op)
-        _checks.await_checks(self._offsets)
+        _checks.await_checks(self._rechecked(op)[0])
         packing = Packing.plan(op, self.lengths, values.device, enforce_sorted=False)
         return packing.pack(values, self._offsets)
 
     def to_nested(self) -> Tensor:
         """A nested tensor of jagged layout that shares the values."""
         values = self._tensor_values("Ragged.to_nested")
-        return torch.nested.nested_tensor_from_jagged(
-            values, self._offsets, max_seqlen=self._longest
-        )
+        _, longest = self._rechecked("Ragged.to_nested")
+        return torch.nested.nested_tensor_from_jagged(values, self._offsets, max_seqlen=longest)
 
     def to_arrow(self) -> Any:
         """Copy into an Arrow large list array. Features become lists of fixed size."""
@@ -333,7 +349,7 @@ class Ragged(Operators):
         """The rows, as views. With a feature dimension as `dim`, one Ragged for each entry."""
         if dim not in (0, -self.ndim):
             return torch.unbind(self, dim)  # type: ignore[arg-type]
-        _checks.await_checks(self._offsets)
+        _checks.await_checks(self._rechecked("Ragged.unbind")[0])
         if isinstance(self._values, Ragged):
             # One split for all rows keeps the gradient linear in the items.
             inner = self._values
@@ -347,7 +363,7 @@ class Ragged(Operators):
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
-        _checks.await_checks(self._offsets)
+        _checks.await_checks(self._rechecked("Ragged.tolist")[0])
         items = self._values.tolist()
         return [items[start:end] for start, end in pairwise(self._offsets.tolist())]
 

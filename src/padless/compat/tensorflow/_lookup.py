@@ -160,6 +160,7 @@ def _default_row(default_id: int, rows: int) -> int:
 
 def _fill_empty(bags: Ragged, weights: Tensor | None, row: int) -> tuple[Ragged, Tensor | None]:
     """Put the id `row`, with weight 1, in each empty bag."""
+    bags._rechecked(_OP)
     lengths = bags.lengths.clamp_min(1)
     own = (bags.lengths > 0).repeat_interleave(lengths)
     ids = torch.full_like(own, row, dtype=bags.dtype).masked_scatter(own, bags.values)
