@@ -224,3 +224,47 @@ def test_accelerate_keeps_parametrizations():
     parametrize.remove_parametrizations(layer, "weight_hh_l0")
     assert type(layer) is padless.nn.LSTM
     torch.testing.assert_close(layer(x), expected)
+
+
+NAMES = ["LSTM", "GRU", "LSTMCell", "GRUCell"]
+
+
+def both(name, *args, **options):
+    ours, theirs = (getattr(each, name)(*args, **options) for each in (padless.nn, nn))
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_complex_numbers(name):
+    x = torch.randn(3, 4, dtype=torch.complex64)
+    torch.testing.assert_close(*(layer(x) for layer in both(name, 4, 5, dtype=x.dtype)))
+
+
+@pytest.mark.parametrize("name", NAMES[2:])
+@pytest.mark.parametrize("sizes", [(0, 5), (4, 0)])
+def test_cells_of_no_width(name, sizes):
+    torch.testing.assert_close(*(cell(torch.ones(3, sizes[0])) for cell in both(name, *sizes)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_jit_trace(name):
+    (ours, theirs), x = both(name, 4, 5), torch.randn(6, 4)
+    torch.testing.assert_close(torch.jit.trace(ours, x[:3])(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_vectorized_jacobians(name):
+    x = torch.randn(3, 4)
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda x, m=layer: m(x)[0], x, vectorize=True)
+        for layer in both(name, 4, 5)
+    ]
+    assert_near(*jacobians)
+
+
+def test_a_cells_state_may_be_detached_in_place():
+    x = torch.randn(3, 4)
+    for state in (*padless.nn.LSTMCell(4, 5)(x), padless.nn.GRUCell(4, 5)(x)):
+        assert not state.detach_().requires_grad

@@ -152,3 +152,10 @@ ROWS = Ragged.from_lengths(ONES, [2, 1])
 def test_bad_input_is_named(args, error, message):
     with pytest.raises(error, match=message):
         dropout_add(*args)
+
+
+def test_batched_upstream_gradients():
+    x = torch.ones(20, requires_grad=True)
+    out = padless.dropout_add(x, torch.zeros(20))
+    (jacobian,) = torch.autograd.grad(out, x, torch.eye(20), is_grads_batched=True)
+    assert torch.equal(jacobian, out.diag())

@@ -10,6 +10,7 @@ from padless.nn._recurrent_checks import (
     check_companion,
     check_input,
     check_lstm_options,
+    only_torch_can,
     read_state,
     torch_is_faster,
     warn_unfused,
@@ -50,6 +51,11 @@ class _Recurrent(nn.RNNBase):
         plain = lengths is None and resets is None and keep == KEEP_NOTHING
         if plain and (served := serve_layers(self, input, hx)) is not None:
             return served
+        if plain and only_torch_can(input) and not self._has_options():
+            theirs: Any = nn.LSTM if self.mode == "LSTM" else nn.GRU
+            output, state = theirs.forward(self, input, hx)
+            h, c = state if self.mode == "LSTM" else (state, None)
+            return output, h, c, None
 
         op = self.mode
         given = read_input(op, input, lengths, self.batch_first)
@@ -149,10 +155,13 @@ class _Recurrent(nn.RNNBase):
         h = (*outer, self.proj_size or self.hidden_size)
         return [h, (*outer, self.hidden_size)] if self.mode == "LSTM" else [h]
 
-    def _torch_can_run(self, given: SequenceInput) -> bool:
+    def _has_options(self) -> bool:
         options = self.peephole or self.cell_clip or self.forget_bias or self.recurrent_dropout
+        return bool(options) or not self.reset_after
+
+    def _torch_can_run(self, given: SequenceInput) -> bool:
         layout_known = given.index is None or given.layout == "packed"
-        plain = self.reset_after and not options and layout_known
+        plain = layout_known and not self._has_options()
         return plain and given.x.numel() > 0 and not wants_reference(given.x)
 
     def _run_torch(
@@ -196,6 +205,11 @@ class LSTM(_Recurrent):
         >>> output.values.shape, h.shape
         (torch.Size([5, 16]), torch.Size([1, 3, 16]))
     """
+
+    # The base class's take a state of one tensor.
+    get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
+    check_forward_args: Any = nn.LSTM.check_forward_args
+    permute_hidden: Any = nn.LSTM.permute_hidden
 
     def __init__(
         self,

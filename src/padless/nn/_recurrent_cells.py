@@ -10,6 +10,7 @@ from padless.nn._recurrent_checks import (
     check_companion,
     check_input,
     check_lstm_options,
+    only_torch_can,
     read_state,
     torch_is_faster,
     warn_unfused,
@@ -35,6 +36,9 @@ class _Cell(nn.RNNCellBase):
     def _step(self, op: str, cell: Cell, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
         if (served := serve_cell(self, cell, x, hx)) is not None:
             return served
+        plain = self.reset_after and not (self.peephole or self.cell_clip or self.forget_bias)
+        if plain and (only_torch_can(x) or 0 in (self.input_size, self.hidden_size)):
+            return self._torch_step(cell, x, hx)
 
         if check_floats(op, "input", x).dim() not in (1, 2):
             raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(x.shape)}.")
@@ -53,18 +57,21 @@ class _Cell(nn.RNNCellBase):
         batch = x.shape[0] if x.dim() == 2 else 1
         if x.dtype == torch.float64:
             warn_unfused(op, "float64")
-        plain = self.reset_after and not (self.peephole or self.cell_clip or self.forget_bias)
         if plain and (x.dtype == torch.float64 or torch_is_faster(op, x, batch)):
-            if cell == "lstm":
-                return nn.LSTMCell.forward(self, x, hx)  # type: ignore[arg-type]
-            return nn.GRUCell.forward(self, x, hx), None  # type: ignore[arg-type]
+            return self._torch_step(cell, x, hx)
 
         x = x.view(1, batch, self.input_size)
         h0, c0 = (None if s is None else s.view(1, batch, hidden) for s in (h0, c0))
         options = (1, float(self.cell_clip or 0), float(self.forget_bias))
         layer = Layer(x, weights, h0, c0, None, None, None, "time_major", batch, 1, cell, *options)
         _, h, c, _, _ = run_layer(layer)
-        return h.view(state), None if c is None else c.view(state)
+        # Copies, because truncated backpropagation calls `detach_`, which a view refuses.
+        return torch.view_copy(h, state), None if c is None else torch.view_copy(c, state)
+
+    def _torch_step(self, cell: Cell, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
+        if cell == "lstm":
+            return nn.LSTMCell.forward(self, x, hx)  # type: ignore[arg-type]
+        return nn.GRUCell.forward(self, x, hx), None  # type: ignore[arg-type]
 
 
 class LSTMCell(_Cell):

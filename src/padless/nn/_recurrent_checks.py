@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from padless._backend import CPU_BUILDS, backend_for, warn_once
 from padless._onnx import refuse
@@ -58,6 +59,12 @@ def read_state(
         check_companion(op, "hx[0]", hx[0], shapes[0], x),
         check_companion(op, "hx[1]", hx[1], shapes[1], x),
     )
+
+
+def only_torch_can(input: Any) -> bool:
+    """Whether a call needs torch's own `forward`: complex numbers, or `torch.jit.trace`."""
+    x = input.data if isinstance(input, PackedSequence) else input
+    return isinstance(x, Tensor) and (x.is_complex() or torch._C._is_tracing())
 
 
 def torch_is_faster(op: str, x: Tensor, batch: int) -> bool:

@@ -29,6 +29,14 @@ def wants_reference(tensor: Tensor) -> bool:
     return (backend_for(_device_type(tensor)) == "reference" and not exporting()) or _transformed()
 
 
+def batched(*grads: Tensor | None) -> bool:
+    """Whether a backward pass runs under `vmap` or `is_grads_batched=True`. No kernel can."""
+    for grad in grads:
+        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
+            return True
+    return torch._C._are_functorch_transforms_active()
+
+
 def kernels(package: str, tensor: Tensor) -> ModuleType:
     """The `_cpu` or `_triton` module of an op's package, whichever serves `tensor`."""
     if tensor.is_cpu and backend_for("cpu") != "triton":
@@ -97,7 +105,10 @@ def needs_grad(*args: object) -> bool:
 
 
 def reference_gradients(
-    outputs: Sequence[Tensor | None], grads: Sequence[Tensor | None], inputs: Sequence[object]
+    outputs: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    inputs: Sequence[object],
+    create_graph: bool = True,
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, from `outputs` recomputed by an op's reference.
 
@@ -109,7 +120,7 @@ def reference_gradients(
     if not pairs:
         return [None] * len(inputs)
     ys, gs = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=create_graph, allow_unused=True))
     return [next(found) if needs_grad(x) else None for x in inputs]
 
 

@@ -207,6 +207,8 @@ def _bags(
         ids = batch.flatten()
         offsets = torch.arange(batch.shape[0] + 1, device=ids.device) * batch.shape[1]
     number = _arguments.mode_number(op, mode)
+    if mode in ("max", "min"):
+        _arguments.check_count(op, ids.shape[0], 31)
     return Lookup(
         place,
         ids.contiguous(),

@@ -56,6 +56,8 @@ def pool(
         weights = _arguments.flat_weights("pool", weights, x, number, values)
 
     total, *item = values.shape
+    if mode in ("max", "min"):
+        _arguments.check_count("pool", total, 31)
     shape = (total, math.prod(item))
     table = values if len(item) == 1 else values.reshape(shape)
     spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)

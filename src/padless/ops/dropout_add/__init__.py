@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from padless.ops._checks import check_choice, check_floats, check_probability, check_same_device
-from padless.ops._dispatch import define_op, kernels, wants_reference
+from padless.ops._dispatch import batched, define_op, kernels, wants_reference
 from padless.ops.dropout_add import _reference
 from padless.ragged import Ragged
 from padless.ragged._rows import with_same_rows
@@ -103,7 +103,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x_wanted, y_wanted = ctx.needs_input_grad[:2]
     seed = ctx.saved_tensors[0]
-    run = _reference.dropout_add if wants_reference(grad) else _dropout_add
+    run = _reference.dropout_add if wants_reference(grad) or batched(grad) else _dropout_add
     x_grad = run(grad, None, seed, ctx.p, ctx.scale) if x_wanted else None
     return x_grad, grad if y_wanted else None, None, None, None
 

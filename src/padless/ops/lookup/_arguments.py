@@ -44,6 +44,16 @@ def check_id_tensor(op: str, ids: object, table: Tensor) -> None:
         raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got layout {ids.layout}.")
     if not (ids.is_cpu and table.is_cpu):
         check_same_device(op, "ids", ids, "the table", table)
+    check_count(op, ids.numel(), 32)
+
+
+def check_count(op: str, count: int, bits: int) -> None:
+    """The kernels number a table's ids in 32 bits, and the winners of a max or min in 31."""
+    if not torch.compiler.is_compiling() and count >= 1 << bits:
+        raise ValueError(
+            f"{op}: got {count} ids or items, but this takes fewer than 2^{bits} in a call. "
+            "Use smaller batches."
+        )
 
 
 def mode_number(op: str, mode: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless.ops._dispatch import define_op, reference_gradients
+from padless.ops._dispatch import batched, define_op, reference_gradients
 from padless.ops.lookup import _ops, _owners, _reference
 from padless.ops.lookup._call import UNSET, Call, Lookup, has_winners, result_shape
 
@@ -74,8 +74,7 @@ def _backward(
     if not any(wanted):
         return [None] * len(wanted)
     again = torch.is_grad_enabled()
-    batched = torch._C._are_functorch_transforms_active() or _is_legacy_batched(grad)
-    if not again and not batched:
+    if not again and not batched(grad):
         return _ops.backward(call, grad, winners, wanted)
     with torch.enable_grad():
         # Where a table was not saved, its gradient does not depend on its values.
@@ -90,11 +89,6 @@ def _backward(
         ]
         call = call._replace(tables=tables, lookups=lookups)
         return reference_gradients([_reference.lookup(call, winners)], [grad], inputs_of(call))
-
-
-def _is_legacy_batched(grad: Tensor) -> bool:
-    """Whether `grad` comes from `is_grads_batched=True`, and so has no storage of its own."""
-    return torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:

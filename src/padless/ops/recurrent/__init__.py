@@ -8,6 +8,7 @@ from torch import Tensor
 
 from padless._backend import backend_for
 from padless.ops._dispatch import (
+    batched,
     define_op,
     kernels,
     needs_grad,
@@ -159,7 +160,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
     # The kernels give first derivatives through the output, the final state and the LSTM's cells.
     unusual = upstream.gates is not None or (upstream.states is not None and layer.cell != "lstm")
-    if unusual or torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if unusual or torch.is_grad_enabled() or batched(*grads):
         x_grad, h0_grad, c0_grad, *weight_grads = _backward_by_reference(layer, upstream, ctx.keep)
         return x_grad, weight_grads, h0_grad, c0_grad, *rest
 
@@ -185,8 +186,7 @@ def _backward_by_reference(layer: Layer, upstream: Result, keep: int) -> list[Te
         ]
         layer = layer._replace(x=inputs[0], h0=inputs[1], c0=inputs[2], weights=inputs[3:])
         result = _run_reference(_cast(layer, torch.float32), keep)
-        grads = reference_gradients(result, upstream, inputs)
-    return grads if twice else [None if grad is None else grad.detach() for grad in grads]
+        return reference_gradients(result, upstream, inputs, twice)
 
 
 # `kept` says what is returned, and `wanted` how much of that is for more than backward.
