@@ -1,0 +1,197 @@
+"""One valid call of everything public, as a function and its arguments by name."""
+
+import inspect
+import os
+
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+import padless
+from padless import Ragged, columns, nn, optim
+from padless.compat import paddle, pytorch, tensorflow
+
+LENGTHS = [3, 1, 2]
+
+
+def floats(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def ragged(values):
+    return Ragged.from_lengths(values, LENGTHS)
+
+
+def ids():
+    return torch.tensor([4, 0, 1, 1, 3, 2])
+
+
+def packed():
+    return pack_sequence(floats(6, 4).split(LENGTHS), enforce_sorted=False)
+
+
+def with_arguments(function, **given):
+    """`function`, and those of the arguments `given` that it takes."""
+    names = inspect.signature(function).parameters
+    return function, {name: value for name, value in given.items() if name in names}
+
+
+def ragged_calls():
+    lengths, batch = torch.tensor(LENGTHS), ragged(floats(6, 4))
+    given = {"values": floats(6, 4), "offsets": batch.offsets, "lengths": lengths}
+    given |= {"x": floats(3, 3, 4), "rows": list(floats(6, 4).split(LENGTHS)), "packed": packed()}
+    given |= {"nested": batch.detach().to_nested(), "array": batch.detach().to_arrow()}
+    given |= {"self": batch, "fill": 0, "length": 4, "batch_first": True, "ragged_dims": 1}
+    yield with_arguments(Ragged, **given)
+    for name in dir(Ragged):
+        if name.startswith(("from_", "to_", "with_")) or name in ("unbind", "tolist"):
+            yield with_arguments(getattr(Ragged, name), **given)
+    for key in (1, slice(1, 3), torch.tensor([2, 0]), (slice(None), slice(1, None)), (..., 0)):
+        yield Ragged.__getitem__, {"self": batch, "key": key}
+    yield (lambda a, b: torch.cat([a + b, b], -1)), {"a": batch, "b": ragged(floats(6, 4))}
+    yield padless.collate, {"samples": [{"a": ids(), "b": 1}, {"a": ids()[:2], "b": 0}]}
+
+
+def op_calls():
+    given = {"ids": ragged(ids()), "weight": floats(5, 4), "padding_idx": 0, "sparse": False}
+    yield with_arguments(padless.embedding, **given)
+    given |= {"weights": floats(6), "max_norm": 1.0, "mode": "mean"}
+    yield padless.embedding_bag, given
+    yield padless.embedding_bag, {"ids": ids().view(2, 3), "weight": floats(5, 4), "mode": "max"}
+    tables = [floats(5, 4), floats(7, 3)]
+    yield padless.embedding_bags, {"ids": [ragged(ids()), ragged(ids())], "tables": tables}
+    yield padless.pool, {"x": ragged(floats(6, 4)), "mode": "sqrtn", "weights": floats(6)}
+    yield padless.pool, {"x": Ragged(ragged(floats(6, 4)), [0, 0, 3]), "mode": "max", "empty": 1.0}
+    yield padless.dropout_add, {"x": floats(6, 4), "y": floats(6, 4), "p": 0.5, "training": True}
+    yield padless.dropout_add, {"x": ragged(floats(6, 4)), "y": ragged(floats(6, 4))}
+    yield padless.accelerate, {"model": torch.nn.Identity()}
+    yield padless.backend, {"device": "meta"}
+
+
+def module_call(kind, options, **arguments):
+    def call(weight, **given):
+        module = kind(**{name: given.pop(name) for name in options})
+        if name := next((name for name, _ in module.named_parameters()), None):
+            module._parameters[name] = weight
+        with torch.no_grad():
+            inferred = module(**given)
+        return inferred, module(**given)
+
+    call.__name__ = kind.__name__
+    return call, {"weight": next(kind(**options).parameters(), None), **options, **arguments}
+
+
+def module_calls():
+    sizes = {"input_size": 4, "hidden_size": 5}
+    h, c, flags = floats(1, 3, 5), floats(1, 3, 5), ids() == 1
+    options = sizes | {"cell_clip": 2.0, "forget_bias": 1.0, "recurrent_dropout": 0.0}
+    yield module_call(nn.LSTM, options, input=ragged(floats(6, 4)), hx=(h, c), resets=flags)
+    yield module_call(nn.LSTM, sizes, input=floats(2, 3, 4), hx=(h, c))
+    yield module_call(nn.GRU, sizes, input=packed(), hx=h)
+    yield module_call(nn.GRU, sizes, input=floats(4, 3, 4), lengths=torch.tensor(LENGTHS))
+    yield module_call(nn.LSTMCell, sizes, input=floats(3, 4), hx=(h[0], c[0]))
+    yield module_call(nn.GRUCell, sizes, input=floats(3, 4), hx=h[0])
+    table = {"num_embeddings": 5, "embedding_dim": 4, "padding_idx": 0}
+    yield module_call(nn.Embedding, table, input=ids())
+    bags = {"input": ids(), "offsets": torch.tensor([0, 3, 4]), "per_sample_weights": floats(6)}
+    yield module_call(nn.EmbeddingBag, table | {"mode": "sum"}, **bags)
+    yield module_call(nn.Pool, {"mode": "last"}, x=ragged(floats(6, 4)))
+    yield module_call(nn.DropoutAdd, {"p": 0.5}, x=floats(3), y=floats(3))
+
+
+def optimizer_call(kind):
+    def call(table, rows, values, state, lr):
+        table = torch.nn.Parameter(table.detach().clone())
+        optimizer = kind([table], lr=lr)
+        for _ in range(2):
+            shape = table.shape
+            table.grad = torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
+            optimizer.step()
+            if kind is optim.Adam:
+                optimizer.state[table]["exp_avg"] = state.detach().clone()
+        return table.detach()
+
+    call.__name__ = kind.__name__
+    given = {"table": floats(5, 4), "rows": torch.tensor([[0, 3]]), "values": torch.randn(2, 4)}
+    return call, given | {"state": torch.zeros(5, 4), "lr": 0.1}
+
+
+def optimizer_calls():
+    for kind in (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW):
+        yield optimizer_call(kind)
+
+    def clip_grad_norm_(grad, max_norm, norm_type):
+        parameter = torch.zeros_like(grad, requires_grad=True)
+        parameter.grad = grad.detach().clone()
+        return optim.clip_grad_norm_([parameter], max_norm, norm_type), parameter.grad
+
+    yield clip_grad_norm_, {"grad": floats(5, 4), "max_norm": 1.0, "norm_type": 2.0}
+
+
+def column_call(function, feature, **given):
+    """Makes a column, and runs a layer of it on `feature`."""
+
+    def call(feature, **arguments):
+        made = function(**arguments)
+        made = made if isinstance(made, list) else [made]
+        if not isinstance(made[0], columns.DenseColumn | columns.SequenceNumericColumn):
+            made = [columns.embedding_column(made[0], 2)]
+        sequence = function.__name__.startswith("sequence")
+        layer = (columns.SequenceFeatures if sequence else columns.DenseFeatures)(made)
+        return layer({"a": feature, "b": ragged(ids().float())})
+
+    call.__name__ = function.__name__
+    return call, with_arguments(function, **given)[1] | {"feature": feature}
+
+
+def column_calls():
+    identity = columns.categorical_column_with_identity("a", 5)
+    given = {"key": "a", "hash_bucket_size": 7, "num_buckets": 5, "num_oov_buckets": 1}
+    given |= {"vocabulary_list": [3, 1], "categorical_column": identity, "dimension": 2}
+    given |= {"vocabulary_file": os.path.join(os.path.dirname(__file__), "vocabulary.txt")}
+    given |= {"keys": ["a", identity], "categorical_columns": [identity], "max_norm": 1.0}
+    given |= {"source_column": columns.numeric_column("a"), "boundaries": [0.0, 1.0]}
+    given |= {"weight_feature_key": "b", "shape": (1,)}
+    for name in columns.__all__:
+        if name.islower() and name != "build_vocabulary":
+            plain = name in ("numeric_column", "bucketized_column")
+            dtype = {"dtype": torch.int64} if "_with_" in name else {}
+            feature = torch.randn(3) if plain else ragged(ids())
+            yield column_call(getattr(columns, name), feature, **given, **dtype)
+    yield columns.build_vocabulary, {"values": ragged(ids()), "min_count": 1, "max_size": 3}
+
+
+def compat_calls():
+    rows, lengths, padded = floats(6, 4).split(LENGTHS), torch.tensor(LENGTHS), floats(3, 3, 4)
+    given = {"sequences": list(rows), "input": padded, "padded_sequences": padded}
+    given |= {"sequence": packed(), "packed_sequences": packed(), "lengths": lengths}
+    for name in filter(str.islower, pytorch.__all__):
+        yield with_arguments(getattr(pytorch, name), **given, enforce_sorted=False, total_length=4)
+
+    table = {"size": [5, 4], "param_attr": floats(5, 4), "padding_idx": 0}
+    yield paddle.fused_embedding_seq_pool, {"input": ragged(ids()[:, None]), **table}
+    yield paddle.sequence_pool, {"input": ragged(floats(6, 4)), "pool_type": "max"}
+    yield paddle.fused_dropout_add, {"x": floats(3), "y": floats(3), "p": 0.5}
+
+    for name in tensorflow.__all__:
+        steps = (2,) if name.startswith("block") else ()
+        per_step = ["i", "cs", "f", "o", "ci", "co", "h", "cs_grad", "h_grad", "r", "u", "c", "d_h"]
+        shapes = dict.fromkeys(per_step, (*steps, 3, 5)) | {"x": (*steps, 3, 4)}
+        shapes |= {"cs_prev": (3, 5), "h_prev": (3, 5), "w": (9, 20), "b": (20,), "b_ru": (10,)}
+        shapes |= {"w_ru": (9, 10), "w_c": (9, 5)}
+        shapes |= dict.fromkeys(["wci", "wcf", "wco", "b_c"], (5,))
+        if name.islower() and "block" in name:
+            given = {key: floats(*shape) for key, shape in shapes.items()}
+            function = getattr(tensorflow, name)
+            yield with_arguments(function, **given, seq_len_max=2, use_peephole=True)
+    for function in (tensorflow.lstm_from_keras, tensorflow.gru_from_keras):
+        gates = 20 if function is tensorflow.lstm_from_keras else 15
+        yield function, {"layer": [floats(4, gates), floats(5, gates), floats(gates)]}
+    given = {"embedding_weights": floats(5, 4), "default_id": 0, "sparse_ids": ragged(ids())}
+    yield tensorflow.safe_embedding_lookup_sparse, given | {"sparse_weights": ragged(floats(6))}
+
+
+def public_calls():
+    groups = (ragged_calls, op_calls, module_calls, optimizer_calls, column_calls, compat_calls)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return [call for group in groups for call in group()]

@@ -1,0 +1,125 @@
+"""Python threads, forks, OpenMP's limits and Ctrl-C."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from layers import OPTIONS, check_layer, make_layer
+
+import padless
+from padless import Ragged
+from padless.ops.recurrent._layer import GATES
+
+
+class Trainer:
+    """Uses every kernel, on enough data to wake their threads."""
+
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        self.ids = Ragged.from_lengths(torch.randint(50, (1200,)), [10, 50] * 20)
+        self.table = padless.nn.Embedding(50, 48, sparse=True)
+        self.rnn = padless.nn.LSTM(48, 48)
+        self.weights = [self.table.weight, *self.rnn.parameters()]
+        self.optimizer = padless.optim.Adam(self.weights)
+
+    def loss(self):
+        output, _ = self.rnn(self.table(self.ids))
+        return padless.pool(output, "mean").square().sum()
+
+    def gradients(self):
+        return [grad.to_dense() for grad in torch.autograd.grad(self.loss(), self.weights)]
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            self.loss().backward()
+            self.optimizer.step()
+        return self.weights
+
+
+def test_threads_that_each_train_a_model_get_what_they_would_alone():
+    torch.set_num_threads(2)
+    expected = [Trainer(seed).train(5) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(lambda each: each.train(5), [Trainer(seed) for seed in range(4)]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_threads_may_share_a_model():
+    torch.set_num_threads(2)
+    trainer = Trainer(0)
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(Trainer.gradients, [trainer] * 16))
+    torch.testing.assert_close(actual, [trainer.gradients()] * 16, rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize(
+    ("lengths", "inputs", "hidden"),
+    [([2, 0], 3, 5), ([9, 4], 3, 400), ([5, 0, 12] * 40, 40, 70)],
+    ids=["tiny", "wide", "many"],
+)
+def test_more_threads_than_cores_or_work(backend, cell, lengths, inputs, hidden, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)  # for the kernels alone
+    options = set(OPTIONS) - {"clip"}  # in this many cells, one would round to its other side
+    check_layer(make_layer(cell, lengths, inputs, hidden, "ragged", options, backend.device))
+
+
+FRESH_PROCESS = """
+import os, signal, torch, padless
+
+torch.set_num_threads(4)  # more than OMP_THREAD_LIMIT
+torch.manual_seed(0)
+x, ours, theirs = torch.randn(30, 64, 64), padless.nn.GRU(64, 64), torch.nn.GRU(64, 64)
+ours.load_state_dict(theirs.state_dict())
+
+def gradients(layer):
+    return torch.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+
+def check():
+    for actual, exact in zip(gradients(ours), expected):
+        assert (actual - exact).norm() < 1e-5 * exact.norm()
+
+expected = gradients(theirs)
+for _ in range(2):  # forking after only torch has used the threads, and after both have
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        check()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    check()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not fork safely")
+def test_after_a_fork_and_with_fewer_threads_than_were_asked_for():
+    environment = os.environ | {"OMP_THREAD_LIMIT": "3"}
+    subprocess.run([sys.executable, "-c", FRESH_PROCESS], env=environment, check=True, timeout=200)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs interval timers")
+def test_training_goes_on_after_ctrl_c():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    torch.set_num_threads(2)
+    expected, trainer = Trainer(0).train(2), Trainer(1)
+    trainer.train(1)  # so that no import is interrupted
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for attempt in range(1, 41):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, attempt * 2e-4, 1)
+                trainer.train(10**6)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            torch.set_grad_enabled(True)  # torch.no_grad does not restore it if cut short itself
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert all(weight.isfinite().all() for weight in trainer.train(1))
+    torch.testing.assert_close(Trainer(0).train(2), expected, rtol=0, atol=0)

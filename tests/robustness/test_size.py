@@ -1,0 +1,86 @@
+"""Long runs, long sequences, and the limits of docs/limits.md."""
+
+import random
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_near
+
+import padless
+from padless import Ragged, nn
+
+STATM = Path("/proc/self/statm")
+reads_memory = pytest.mark.skipif(not STATM.exists(), reason="needs /proc")
+
+
+def resident_megabytes():
+    return int(STATM.read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+@reads_memory
+def test_memory_is_flat_over_10000_steps_of_changing_shapes():
+    torch.set_num_threads(1)
+    table, rnns = nn.Embedding(100, 8, sparse=True), [nn.LSTM(8, 8), nn.GRU(8, 8)]
+    optimizer = padless.optim.Adam(torch.nn.ModuleList([table, *rnns]).parameters())
+    rng = random.Random(0)
+
+    def train(steps):
+        for step in range(steps):
+            longest = 3000 if step % 200 < 2 else 12  # some are large enough for the scratch pool
+            lengths = [rng.randrange(longest) for _ in range(rng.randrange(1, 9))]
+            x = table(Ragged.from_lengths(torch.randint(100, (sum(lengths),)), lengths))
+            output = padless.dropout_add(rnns[step % 2](x)[0], x, 0.1)
+            padless.pool(output, "mean").sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return resident_megabytes(), sys.getallocatedblocks()
+
+    (megabytes, objects), (later_megabytes, later_objects) = train(2000), train(8000)
+    assert later_megabytes - megabytes < 16
+    assert later_objects - objects < 2000  # one object a step would be 8,000
+
+
+@reads_memory
+def test_the_scratch_that_is_kept_is_bounded():
+    lstm, before = nn.LSTM(1, 64), resident_megabytes()
+    held = [lstm(torch.zeros(64, 512, 1))[1] for _ in range(12)]  # 40 MB saved by each
+    del held
+    assert resident_megabytes() - before < 256 + 64
+
+
+@reads_memory
+def test_a_loop_over_a_cell_holds_no_more_than_it_saves():
+    cell, x, state = nn.LSTMCell(128, 128), torch.randn(64, 128), None
+    before = resident_megabytes()
+    for _ in range(300):
+        state = cell(x, state)  # 0.25 MB of gates and states
+    assert resident_megabytes() - before < 150
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_sequence_of_a_million_steps(kind):
+    # These cells forget within a few dozen steps, so the end of the sequence decides the answer.
+    layer, x = kind(2, 3), torch.randn(10**6, 2, requires_grad=True)
+    theirs = getattr(torch.nn, kind.__name__)(2, 3)
+    theirs.load_state_dict(layer.state_dict())
+    actual = padless.pool(layer(Ragged.from_lengths(x, [10**6]))[0], "last")
+    expected = theirs(x[-300:])[0][-1:]
+    assert_near(actual, expected)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (actual, expected)))
+
+
+def test_too_many_ids_are_refused_before_any_is_read():
+    ids, table = torch.tensor(0).expand(2**32), torch.ones(1, 1)
+    with pytest.raises(ValueError, match="4294967296 ids"):
+        padless.embedding(ids, table)
+    with pytest.raises(ValueError, match="4294967296 ids"):
+        padless.embedding_bag(Ragged.from_lengths(ids, [2**32]), table)
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_too_many_items_for_an_extreme_are_refused(mode):
+    with pytest.raises(ValueError, match="2147483648 ids or items"):
+        padless.pool(Ragged.from_lengths(torch.ones(1, 1).expand(2**31, 1), [2**31]), mode)
