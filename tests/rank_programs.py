@@ -18,7 +18,9 @@ from padless.distributed import (
     Cluster,
     ClusterError,
     _files,
+    _outboxes,
     _store,
+    _wire,
     shard_embeddings,
     to_local,
 )
@@ -90,9 +92,17 @@ def train(cluster, steps, path=None):
     return resumed, contents(cluster) | {"head": model.head.weight.detach(), "served": served}
 
 
-def on_trainers(servers, program, *args):
-    with Cluster.from_process_group(servers) as cluster:
+def on_trainers(servers, program, *args, shared_memory=True):
+    with Cluster.from_process_group(servers, shared_memory=shared_memory) as cluster:
         return cluster.serve() if cluster.is_server else program(cluster, *args)
+
+
+def as_if_on_several_hosts(servers, program, *args):
+    """One rank cannot reach the others' memory, so all must use sockets."""
+    if dist.get_rank() == 1:
+        _outboxes.find = lambda _: []
+    _wire.Wire._collect = None
+    return on_trainers(servers, program, *args)
 
 
 def kill_at(owner, name, count, signal_number=signal.SIGKILL):
@@ -210,7 +220,15 @@ def mixed_dtypes(cluster):
 
 
 def assorted():
-    return on_trainers(2, lambda c: [uneven(c), traffic(c)]), on_trainers(1, mixed_dtypes)
+    def run(shared_memory):
+        def both(cluster):
+            assert bool(cluster._engine.wire._outboxes) == shared_memory
+            return uneven(cluster), traffic(cluster)
+
+        first = on_trainers(2, both, shared_memory=shared_memory)
+        return first, on_trainers(1, mixed_dtypes, shared_memory=shared_memory)
+
+    return {"shared memory": run(True), "sockets": run(False)}
 
 
 def fail_to_save_and_load(path, full_rank):

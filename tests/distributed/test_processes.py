@@ -34,8 +34,12 @@ def test_two_trainers_and_two_servers_match_one_process_on_the_combined_batch(un
     assert_close(undisturbed[1], expected)
 
 
-def test_a_shard_on_every_trainer_gives_the_same_bits_as_servers(undisturbed):
-    for _, state in succeeded(launch(2, programs.on_trainers, 0, programs.train, STEPS)):
+@pytest.mark.parametrize(
+    ("way", "servers"),
+    [(programs.on_trainers, 0), *[(programs.as_if_on_several_hosts, count) for count in (0, 2)]],
+)
+def test_where_the_shards_are_changes_no_bit(undisturbed, way, servers):
+    for _, state in succeeded(launch(2 + servers, way, servers, programs.train, STEPS))[:2]:
         assert_identical(state, undisturbed[1])
 
 
@@ -95,8 +99,13 @@ def test_calls_that_disagree_are_an_error_on_every_rank():
 
 
 @pytest.fixture(scope="module")
-def assorted():
+def assorted_by_transport():
     return succeeded(launch(4, programs.assorted))[0]
+
+
+@pytest.fixture(params=["shared memory", "sockets"])
+def assorted(request, assorted_by_transport):
+    return assorted_by_transport[request.param]
 
 
 def test_trainers_with_uneven_data_finish_and_are_averaged(assorted):

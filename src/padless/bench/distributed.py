@@ -13,6 +13,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,25 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    if workloads := settings.chosen(BAGS):
-        with _served_cluster() as cluster:
-            for workload in workloads:
-                yield _step_row(workload, cluster, settings)
-            yield from _traffic_rows(cluster, settings)
+    # One thread is what torchrun gives each rank. More share this machine's cores with the server.
+    workloads, threads = settings.chosen(BAGS), torch.get_num_threads()
+    cases = dict.fromkeys([(threads, True), (1, True), (1, False)] if workloads else [])
+    try:
+        for count, shared_memory in cases:
+            torch.set_num_threads(count)
+            label = f"{count} thread(s), {'shared memory' if shared_memory else 'sockets'}"
+            with _served_cluster(shared_memory) as cluster:
+                yield from (_step_row(each, label, cluster, settings) for each in workloads)
+                if not shared_memory:
+                    yield from _traffic_rows(cluster, settings)
+    finally:
+        torch.set_num_threads(threads)
     if not settings.workloads or "large" in settings.workloads:
-        with _SPAWN.Pool(1) as pool:  # a fresh process, whose memory is all the table's
-            yield pool.apply(_large_row, (LARGE_ROWS,))
+        with ProcessPoolExecutor(1, _SPAWN) as pool:  # so that the peak memory is the table's
+            yield pool.submit(_large_row, LARGE_ROWS).result()
 
 
-def _step_row(workload: Bags, served: Cluster, settings: Settings) -> Row:
+def _step_row(workload: Bags, label: str, served: Cluster, settings: Settings) -> Row:
     device, count = settings.device, int(workload.lengths.sum())
     batches = [
         Ragged.from_lengths(zipf_ids(count, workload.rows, seed), workload.lengths).to(device)
@@ -66,7 +75,9 @@ def _step_row(workload: Bags, served: Cluster, settings: Settings) -> Row:
     layers, calls = {"plain local": plain}, {}
     for name, cluster in (("padless", Cluster.local(shards=2)), ("server", served)):
         layer = copy.deepcopy(plain)
-        layers[name] = shard_embeddings(layer, cluster, prefix=f"{workload.name}.", lr=LR)
+        layers[name] = shard_embeddings(
+            layer, cluster, min_rows=0, prefix=f"{workload.name}.", lr=LR
+        )
         calls[name] = stepper(layer, cluster.step)
     calls["plain local"] = stepper(plain, padless.optim.Adagrad(plain.parameters(), LR).step)
     for name, layer in layers.items():
@@ -81,7 +92,7 @@ def _step_row(workload: Bags, served: Cluster, settings: Settings) -> Row:
         "server / plain": f"{server / ms['plain local']:.2f}x",
     }
     title = "An Adagrad step through Cluster.local(shards=2), and through a server process"
-    return Row(title, workload.name, ms, notes=notes)
+    return Row(title, f"{workload.name}, {label}", ms, notes=notes)
 
 
 def _traffic_rows(cluster: Cluster, settings: Settings) -> Iterator[Row]:
@@ -137,13 +148,13 @@ def _resident(field: str) -> float:
 
 
 @contextlib.contextmanager
-def _served_cluster() -> Iterator[Cluster]:
+def _served_cluster(shared_memory: bool) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
         server = _SPAWN.Process(target=_serve, args=(store, torch.get_num_threads()))
         server.start()
         try:
-            with _connect(store, 0) as cluster:
+            with _connect(store, 0, shared_memory) as cluster:
                 yield cluster
             server.join()
         finally:
@@ -154,11 +165,11 @@ def _served_cluster() -> Iterator[Cluster]:
 
 def _serve(store: str, threads: int) -> None:
     torch.set_num_threads(threads)
-    _connect(store, 1).serve()
+    _connect(store, 1, True).serve()
 
 
-def _connect(store: str, rank: int) -> Cluster:
+def _connect(store: str, rank: int, shared_memory: bool) -> Cluster:
     names = [name for _, name in socket.if_nameindex()]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if "lo0" in names else "lo"
     dist.init_process_group("gloo", store, world_size=2, rank=rank)
-    return Cluster.from_process_group(servers=1)
+    return Cluster.from_process_group(servers=1, shared_memory=shared_memory)

@@ -68,6 +68,7 @@ class Cluster:
         *,
         timeout: float | timedelta | None = None,
         trainer_backend: str | None = None,
+        shared_memory: bool = True,
     ) -> "Cluster":
         """A cluster of all the ranks of `torch.distributed`, each of which must call this.
 
@@ -76,9 +77,10 @@ class Cluster:
             timeout: The longest that a rank waits for another, in seconds. An idle server is
                 waiting too. By default that of the process group if one was set, or else 300.
             trainer_backend: The back end of `trainer_group`; by default, the process group's.
+            shared_memory: Whether rows skip the sockets when every rank is on one Linux host.
         """
         seed = check_count("Cluster.from_process_group", "seed", seed, 0, 2**64 - 1)
-        engine, trainer_group = _groups.connect(servers, timeout, trainer_backend)
+        engine, trainer_group = _groups.connect(servers, timeout, trainer_backend, shared_memory)
         if servers and engine.rank < engine.trainers:
             atexit.register(_close_at_exit, engine, os.getpid())
         return cls(engine, seed, trainer_group)

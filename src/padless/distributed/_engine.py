@@ -7,7 +7,8 @@ the messages of all trainers at once, in the order of their ranks, and answers e
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from padless.distributed._errors import ClusterError, describe, revive
@@ -75,10 +76,10 @@ class GroupEngine(Engine):
         number = self.rank - self._first_shard
         self._shard = Shard(number, self.shards) if number >= 0 else None
 
-    def agree(self, call: Call) -> None:
-        """Check that every rank, servers included, makes this same call."""
-        messages = self._exchange(dict.fromkeys(range(self.wire.size), Message(call)), call["op"])
-        self._agreed([message.data for message in messages.values()])
+    def connect(self, shared_memory: bool) -> None:
+        with self._explained("connect"):
+            self._agreed(self.wire.tell_all({"op": "connect", "servers": self._servers}))
+            self.wire.share_memory(shared_memory)
 
     def serve(self) -> None:
         while not self.ended:
@@ -136,9 +137,14 @@ class GroupEngine(Engine):
         return calls[0]
 
     def _exchange(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
+        with self._explained(doing):
+            return self.wire.exchange(outgoing)
+
+    @contextmanager
+    def _explained(self, doing: str) -> Iterator[None]:
         start = time.monotonic()
         try:
-            return self.wire.exchange(outgoing)
+            yield
         except ClusterError:
             raise
         except RuntimeError as error:
@@ -146,7 +152,7 @@ class GroupEngine(Engine):
             if time.monotonic() - start >= 0.9 * self._timeout:
                 cause = f"is frozen, or was busy for over the timeout of {self._timeout:g} s"
             self.ended = f"another rank {cause}. Restart every rank, and load the last checkpoint."
-            raise ClusterError(f"Rank {self.rank} could not {doing}: {self.ended}") from error
+            raise ClusterError(f"Rank {self.rank} failed in {doing!r}: {self.ended}") from error
 
 
 def _results(outcomes: Sequence[Mapping[str, Any]]) -> list[Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from padless._backend import native
 from padless.distributed._errors import CheckpointError
 from padless.distributed._ids import buckets_of
+from padless.distributed._memory import recycled
 from padless.distributed._spec import Spec
 from padless.distributed._store import Store
 
@@ -26,19 +27,23 @@ FILE_BYTES = 2**23
 def write_stores(folder: Path, stores: Sequence[Store], buckets: range) -> Iterator[Any]:
     """Write a shard's files, and yield the number of the table and the entry of each."""
     for number, store in enumerate(stores):
-        order = torch.empty(len(store), dtype=torch.int32, device="cpu")
+        order = recycled([len(store)], torch.int32)
         starts = [0, *accumulate(native().sort_by_bucket(store.ids, order))]
         size = store.ids.nbytes + sum(store.part(name).nbytes for name in store.parts)
         files = min(size // FILE_BYTES + 1, len(buckets))
         bounds = [buckets.start + len(buckets) * i // files for i in range(files + 1)]
         for first, last in pairwise(bounds):
-            rows = order[starts[first] : starts[last]]
-            tensors = {name: store.part(name).index_select(0, rows) for name in store.parts}
-            data = safetensors.torch.save(tensors | {"ids": store.ids.index_select(0, rows)})
-            entry = entry_for(f"table{number}-{first:05}.safetensors", data)
-            write_synced(folder / entry["file"], data)
-            yield number, entry | {"buckets": [first, last], "rows": rows.shape[0]}
+            path = folder / f"table{number}-{first:05}.safetensors"
+            entry = _write_rows(path, store, order[starts[first] : starts[last]])
+            yield number, entry | {"buckets": [first, last]}
     sync_folder(folder)
+
+
+def _write_rows(path: Path, store: Store, rows: Tensor) -> Entry:
+    tensors = {name: store.part(name).index_select(0, rows) for name in store.parts}
+    data = safetensors.torch.save(tensors | {"ids": store.ids.index_select(0, rows)})
+    write_synced(path, data)
+    return entry_for(path.name, data) | {"rows": rows.shape[0]}
 
 
 def read_stores(

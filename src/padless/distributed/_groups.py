@@ -12,7 +12,10 @@ DEFAULT_TIMEOUT = timedelta(minutes=5)
 
 
 def connect(
-    servers: int, timeout: float | timedelta | None, trainer_backend: str | None
+    servers: int,
+    timeout: float | timedelta | None,
+    trainer_backend: str | None,
+    shared_memory: bool,
 ) -> tuple[GroupEngine, Any]:
     """This rank's engine and, on a trainer, the trainers' group."""
     op = "Cluster.from_process_group"
@@ -31,7 +34,7 @@ def connect(
     # Rows are in host memory at one end at least, so they go by gloo whatever the trainers use.
     everyone = dist.new_group(backend="gloo", timeout=timeout)
     engine = GroupEngine(everyone, servers, seconds)
-    engine.agree({"op": "connect", "servers": servers})
+    engine.connect(shared_memory)
     trainers = dist.new_group(list(range(ranks - servers)), timeout, trainer_backend)
     return engine, trainers if engine.rank < engine.trainers else None
 

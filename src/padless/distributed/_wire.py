@@ -2,7 +2,7 @@
 
 An exchange is up to three `all_to_all_single` calls: the headers; each message's ids, and its text
 if that is long; and its rows. Rows travel apart so that those of one table are sent from where they
-lie. A call in which no rank has anything to send is skipped.
+lie. A call in which no rank has anything to send is skipped, and so is the last on one host.
 """
 
 import json
@@ -15,18 +15,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from padless.distributed import _outboxes
 from padless.distributed._errors import ClusterError
 from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, dtype_name
 
 PROTOCOL = 0x7061646C_00000001  # "padl", and a version
-INLINE = 216  # bytes of text that fit in a header
+INLINE = 208  # bytes of text that fit in a header
 HEADER = np.dtype(
     [
         ("protocol", "<i8"),
         ("text", "<i8"),  # its length, or 0 if there is no message
         ("sizes", "<i8", 2),  # in bytes, of what the second and the third call will bring
         ("busy", "<i4", 2),  # whether the sender has anything in those for any rank
+        ("start", "<i8"),  # of the rows in the sender's outbox, or -1 to have all use sockets
         ("inline", f"S{INLINE}"),
     ]
 )
@@ -52,6 +54,21 @@ class Wire:
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.bytes_sent = self.bytes_received = 0
+        self._outboxes: list[list[_outboxes.Outbox]] = []  # by rank
+        self._turn = 0
+
+    def share_memory(self, wanted: bool) -> None:
+        """Pass rows through outboxes from now on, if every rank wants to and can reach them all."""
+        own, address = _outboxes.create() if wanted else ([], None)
+        found = [_outboxes.find(each) for each in self.tell_all(address)]
+        found[self.rank] = own
+        if all(self.tell_all(all(found))):
+            self._outboxes = found
+
+    def tell_all(self, data: Any) -> list[Any]:
+        """Every rank's `data`."""
+        messages = self.exchange(dict.fromkeys(range(self.size), Message(data)))
+        return [message.data for message in messages.values()]
 
     def exchange(self, outgoing: Mapping[int, Message]) -> dict[int, Message]:
         """Send messages, by rank, and return those sent here. Every rank must take part."""
@@ -70,31 +87,64 @@ class Wire:
         headers["protocol"] = PROTOCOL
         headers["sizes"] = [[_size(h), _size(b)] for h, b in zip(heads, bodies, strict=True)]
         headers["busy"] = headers["sizes"].any(axis=0)
+        ends = headers["sizes"][:, 1].cumsum()
+        headers["start"] = ends - headers["sizes"][:, 1] if self._post(bodies) else -1
 
         width = [HEADER.itemsize] * self.size
-        theirs = self._swap(torch.from_numpy(headers.view(np.uint8)), width, width)
+        theirs = self._swap([torch.from_numpy(headers.view(np.uint8))], width, width)
         received = theirs.numpy().view(HEADER)
         for stranger in np.flatnonzero(received["protocol"] != PROTOCOL):
             raise ClusterError(f"rank {stranger} runs another release of padless.")
-        both: list[Sequence[Sequence[Tensor]]] = [heads, bodies]
-        regions = []
-        for place, parcels in enumerate(both):
-            data, sizes = theirs[:0], received["sizes"][:, place].tolist()
-            if received["busy"][:, place].any():
-                sent = join([data, *(_bytes(tensor) for parcel in parcels for tensor in parcel)])
-                data = self._swap(sent, headers["sizes"][:, place].tolist(), sizes)
-            regions.append(data.split(sizes))
+        sent_sizes, sizes = headers["sizes"].T.tolist(), received["sizes"].T.tolist()
+        any_head, any_body = received["busy"].sum(axis=0)
+        head = self._swap(_all_bytes(heads), sent_sizes[0], sizes[0]) if any_head else theirs[:0]
+        if any_body and received["start"].min() >= 0:
+            body = self._collect(received["start"].tolist(), sizes[1])
+        else:
+            body = self._swap(_all_bytes(bodies), sent_sizes[1], sizes[1]) if any_body else head[:0]
+        self.bytes_sent += self._with_others(headers)
+        self.bytes_received += self._with_others(received)
+
+        its_head, its_body = head.split(sizes[0]), body.split(sizes[1])
         return {
-            rank: _unpack(received[rank], regions[0][rank], regions[1][rank])
+            rank: _unpack(received[rank], its_head[rank], its_body[rank])
             for rank in np.flatnonzero(received["text"]).tolist()
         }
 
-    def _swap(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor:
+    def _swap(self, pieces: list[Tensor], sent_sizes: list[int], sizes: list[int]) -> Tensor:
         received = recycled([sum(sizes)], torch.uint8)
+        sent = join(pieces) if pieces else received.new_empty(0)
         dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
-        self.bytes_sent += sum(sent_sizes) - sent_sizes[self.rank]
-        self.bytes_received += sum(sizes) - sizes[self.rank]
         return received
+
+    def _post(self, bodies: Sequence[Sequence[Tensor]]) -> bool:
+        """Put rows in this rank's next outbox, and say whether that could be done."""
+        if not self._outboxes:
+            return False
+        self._turn ^= 1
+        pieces = _all_bytes(bodies)
+        try:
+            room = self._outboxes[self.rank][self._turn].make_room(_size(pieces))
+        except OSError:  # a limit on the size of files holds for this one too
+            return False
+        for piece in pieces:
+            room[: len(piece)].copy_(piece)
+            room = room[len(piece) :]
+        return True
+
+    def _collect(self, starts: list[int], sizes: list[int]) -> Tensor:
+        received = recycled([sum(sizes)], torch.uint8)
+        for outboxes, start, place in zip(
+            self._outboxes, starts, received.split(sizes), strict=True
+        ):
+            if len(place):
+                place.copy_(outboxes[self._turn].view(start, len(place)))
+        return received
+
+    def _with_others(self, headers: Any) -> int:
+        """The bytes of an exchange in one direction, less what this rank told itself."""
+        sizes = headers["sizes"].sum(axis=1) + HEADER.itemsize
+        return int(sizes.sum() - sizes[self.rank])
 
 
 def _describe(message: Message) -> bytes:
@@ -116,8 +166,9 @@ def _unpack(header: Any, head: Tensor, body: Tensor) -> Message:
     return Message(data, ids, rows)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _all_bytes(parcels: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    tensors = [tensor for parcel in parcels for tensor in parcel if tensor.numel()]
+    return [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in tensors]
 
 
 def _size(parcel: Sequence[Tensor]) -> int:
