@@ -32,8 +32,16 @@ _ADVICE = (
 )
 
 
+def _name_of(func: Function) -> str:
+    return getattr(func, "__name__", "This function")
+
+
+# torch 2.11's Dynamo cannot use an operator's name as a key unless it is told that it is constant.
+_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    name = getattr(func, "__name__", "This function")
+    name = _name_of(func)
     for allowed, op, rule in _RULES.get(name, ()):
         if func is allowed:
             if kwargs.get("out") is not None:
