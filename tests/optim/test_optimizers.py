@@ -167,6 +167,17 @@ def test_accumulated_gradients_are_summed_before_the_step(backend):
     assert table.flatten().tolist() == [1, 9, 100, 1000, 10000]
 
 
+def test_a_gradient_is_marked_coalesced_only_while_its_rows_are_distinct(backend):
+    table, ids = five_rows(backend.device), torch.tensor([3, 1, 3], device=backend.device)
+    embedding(ids, table, sparse=True).sum().backward()
+    assert table.grad.is_coalesced() or backend.name != "triton"  # the CPU looks for itself
+    table.grad = None
+    sum(f(ids, table, sparse=True) for f in (embedding, functional.embedding)).sum().backward()
+    assert not table.grad.is_coalesced()
+    optim.Adagrad([table], lr=1).step()
+    assert table.flatten().tolist() == pytest.approx([1, 9, 100, 999, 10000])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_large_gradient_can_be_accumulated_copied_and_cleared(backend, dtype):
     table = torch.zeros(9000, 64, dtype=dtype, device=backend.device, requires_grad=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless._backend import backend_for
 from padless.ops._dispatch import batched, define_op, reference_gradients
 from padless.ops.lookup import _ops, _owners, _reference
 from padless.ops.lookup._call import UNSET, Call, Lookup, has_winners, result_shape
@@ -33,7 +34,10 @@ class Lookups(torch.autograd.Function):
         if _owners.owners and not torch.is_grad_enabled():
             nodes = [node for node, _ in ctx.next_functions]
             wanted = _owners.hand_over(call, grad, winners, nodes, wanted)
-        return None, *_backward(call, grad, winners, wanted)
+        found = _backward(call, grad, winners, wanted)
+        if any(compress(wanted, call.sparse)) and backend_for(grad.device.type) == "triton":
+            _keep_coalesced([node for node, _ in ctx.next_functions], found)
+        return None, *found
 
 
 # `Function.apply` spends 4 us preparing for torch.func, which never comes this way.
@@ -89,6 +93,26 @@ def _backward(
         ]
         call = call._replace(tables=tables, lookups=lookups)
         return reference_gradients([_reference.lookup(call, winners)], [grad], inputs_of(call))
+
+
+def _keep_coalesced(nodes: Sequence[Any], grads: Sequence[Tensor | None]) -> None:
+    """Autograd clears `is_coalesced` as it stores a gradient, and a GPU would then sort it again.
+
+    After the pass, a `.grad` that still has our rows was neither added to nor replaced.
+    """
+    ours = [
+        (node.variable, grad._indices().untyped_storage())
+        for node, grad in zip(nodes, grads, strict=False)
+        if grad is not None and grad.is_sparse and hasattr(node, "variable")
+    ]
+
+    def restore() -> None:
+        for table, rows in ours:
+            grad = table.grad
+            if grad is not None and grad.is_sparse and grad._indices().untyped_storage() is rows:
+                grad._coalesced_(True)
+
+    torch.autograd.Variable._execution_engine.queue_callback(restore)
 
 
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:
