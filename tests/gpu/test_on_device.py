@@ -4,7 +4,7 @@ import pytest
 import torch
 from layers import LAYOUTS, OPTIONS, check_layer, make_layer
 from on_device import captured, device_kept_busy, same
-from support import assert_near
+from support import assert_near, raises_soon
 
 import padless
 from padless import Ragged
@@ -167,3 +167,19 @@ def test_a_bad_length_is_raised_once_by_a_later_call(graphed):
         padless.dropout_add(step.x, step.x)
     step.lengths.copy_(good)
     assert same(step(), expected)
+
+
+@pytest.mark.parametrize("width", [0, 1, 2])
+def test_padding_to_too_few_steps_leaves_the_context_unharmed(width):
+    values, lengths = torch.ones(4, device="cuda"), torch.tensor([3, 1], device="cuda")
+    batch = Ragged.from_lengths(values, lengths)
+    with raises_soon(ValueError, match="row 0 has length 3"):
+        batch.to_padded(length=width)
+    assert batch.to_padded().sum().item() == 4
+
+
+def test_a_layer_that_cudnn_runs_has_gradients_in_eval_mode():
+    lstm = LSTM(3, 4, 2, dropout=0.5, device="cuda", dtype=torch.float64).eval()
+    x = torch.randn(5, 2, 3, device="cuda", dtype=torch.float64, requires_grad=True)
+    state = torch.randn(2, 2, 4, 2).to(x).unbind(-1)
+    assert torch.autograd.gradcheck(lambda x: lstm(x, state)[0], x, nondet_tol=1e-12)

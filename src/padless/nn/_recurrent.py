@@ -171,18 +171,20 @@ class _Recurrent(nn.RNNBase):
         x, lstm = given.x, self.mode == "LSTM"
         for depth in range(self.num_layers):
             self._weights(depth, 4 if lstm else 3, x)  # for its checks
-        state = [h0, c0]
+        state = [None if part is None else part.contiguous() for part in (h0, c0)]  # for cuDNN
         if h0 is None:
             state = [x.new_zeros(shape) for shape in self._state_shapes(given.batch, False)]
         run: Any = torch.lstm if lstm else torch.gru
         weights = [getattr(self, name) for name in self._flat_weights_names]
-        args = (state if lstm else state[0], weights, self.bias, self.num_layers, self.dropout)
+        # cuDNN has a backward pass only in training mode.
+        train, p = self.training or torch.is_grad_enabled(), self.dropout * self.training
+        args = (state if lstm else state[0], weights, self.bias, self.num_layers, p, train)
         if given.index is not None:
             packed_steps(self.mode, given.index, given.batch, x.shape[0])  # torch does not check
-            output, h, *c = run(x, given.index, *args, self.training, self.bidirectional)
+            output, h, *c = run(x, given.index, *args, self.bidirectional)
         else:
             batch_first = given.layout == "batch_first"
-            output, h, *c = run(x, *args, self.training, self.bidirectional, batch_first)
+            output, h, *c = run(x, *args, self.bidirectional, batch_first)
         return output, h, c[0] if lstm else None, None
 
 

@@ -10,6 +10,7 @@ from padless.ops._checks import check_floats, check_same_device
 from padless.ops.recurrent._layer import Layout
 from padless.ragged import Ragged
 from padless.ragged._checks import Integers, as_integers, offsets_from_lengths
+from padless.ragged._moves import to_device
 from padless.ragged._rows import with_same_rows
 
 
@@ -112,7 +113,7 @@ def _read_padded(op: str, x: Tensor, lengths: Integers | None, batch_first: bool
     longest = None
     if lengths.device != x.device or x.is_cpu:  # a GPU kernel checks those that only it can read
         _, longest = offsets_from_lengths(op, lengths, width=width)
-        lengths = lengths.to(x.device, non_blocking=lengths.is_cpu)
+        lengths = to_device(lengths, x.device)
     return SequenceInput(x, lengths, layout, batch, width if longest is None else longest)
 
 

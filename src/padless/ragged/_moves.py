@@ -33,7 +33,9 @@ def spread(values: Tensor, index: Tensor, size: int, fill: float = 0) -> Tensor:
 
 def invert(permutation: Tensor) -> Tensor:
     positions = torch.arange(permutation.shape[0], device=permutation.device)
-    return torch.empty_like(permutation).scatter_(0, permutation, positions)
+    # Where a GPU has yet to report bad lengths, some places are not written.
+    start = torch.empty_like if permutation.is_cpu else torch.zeros_like
+    return start(permutation).scatter_(0, permutation, positions)
 
 
 class _Take(torch.autograd.Function):

@@ -70,7 +70,7 @@ class Packing(NamedTuple):
         lengths = _count_above(batch_sizes)
         if ranks is not None:
             host_ranks = ranks.cpu().long()
-            if not torch.equal(host_ranks.sort().values, torch.arange(len(lengths))):
+            if not torch.equal(host_ranks.sort().values, torch.arange(len(lengths), device="cpu")):
                 raise PackingError(
                     f"{op}: unsorted_indices must name each of the {len(lengths)} rows once, "
                     f"got {host_ranks}."

@@ -74,6 +74,8 @@ def pad(
     if longest is None:
         # Stay in bounds while a device's verdict on the lengths is still to come.
         steps = steps.clamp(0, width - 1)
+        if not torch.compiler.is_compiling() and values.shape[0] > lengths.shape[0] * width:
+            _checks.await_checks(offsets)  # it is certain to be bad, and the grid may be empty
     if batch_first:
         return _moves.to_grid(values, rows, steps, (lengths.shape[0], width), fill)
     return _moves.to_grid(values, steps, rows, (width, lengths.shape[0]), fill)
