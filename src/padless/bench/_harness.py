@@ -75,10 +75,11 @@ def race(calls: Mapping[str, Call], settings: Settings) -> dict[str, float]:
 
 def check_agreement(what: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
     """Refuse to time a result that differs from the peer's by more than rounding explains."""
-    exact = ours.is_cpu and ours.dtype in (torch.float32, torch.float64)
+    # On a GPU, float32 products may be TF32's.
+    allowed = 3e-2 if ours.element_size() == 2 else 1e-4 if ours.is_cpu else 5e-3
     ours, theirs = ours.detach().double(), theirs.detach().double()
     error = float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
-    if not error <= (1e-4 if exact else 3e-2):
+    if not error <= allowed:
         raise RuntimeError(f"{what}: padless differs from its peer, by {error:.1e} of the norm.")
 
 

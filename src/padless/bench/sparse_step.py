@@ -93,13 +93,20 @@ def _spread_step(workload: Bags, factor: int, in_backward: bool, settings: Setti
 
 def _padless_step(lookups: Lookups, name: str, upstream: Tensor, in_backward: bool) -> Call:
     lookups = lookups.trainable()
-    optimizer = getattr(optim, name)(lookups.tables, lr=LR, step_in_backward=in_backward)
+    options = {"step_in_backward": in_backward, **_options(name, upstream)}
+    optimizer = getattr(optim, name)(lookups.tables, lr=LR, **options)
     return _step(lookups.in_padless, optimizer, upstream)
 
 
 def _torch_step(lookups: Lookups, name: str, upstream: Tensor) -> Call:
     lookups = lookups.trainable()
-    return _step(lookups.in_torch, getattr(torch.optim, name)(lookups.tables, lr=LR), upstream)
+    optimizer = getattr(torch.optim, name)(lookups.tables, lr=LR, **_options(name, upstream))
+    return _step(lookups.in_torch, optimizer, upstream)
+
+
+def _options(name: str, upstream: Tensor) -> dict[str, float]:
+    """torch's Adagrad works in the table's dtype. In float16 its own `eps` is 0, and gives NaN."""
+    return {"eps": 1e-3} if name == "Adagrad" and upstream.dtype == torch.float16 else {}
 
 
 def _step(
