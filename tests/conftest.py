@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import BACKENDS, HAS_HYPOTHESIS, INTERPRETED
+from support import BACKENDS, HAS_HYPOTHESIS, INTERPRETED, catch_up
 
 if HAS_HYPOTHESIS:
     from hypothesis import HealthCheck, settings
@@ -50,8 +50,9 @@ def poisoned(allocate):
 
 @pytest.fixture(autouse=True)
 def isolated():
-    """Every test starts from the same seed, and leaves the thread count as it found it."""
+    """Every test starts from the same seed, and leaves no thread count or late error behind."""
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+    catch_up()

@@ -53,9 +53,14 @@ def raises_soon(error, match):
     """`pytest.raises` for an error in data, which on a GPU is left for a later call to raise."""
     with pytest.raises(error, match=match):
         yield
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        raise_deferred()
+        catch_up()
+
+
+def catch_up():
+    """Wait for the GPU, if there is one, and raise what it has found."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    raise_deferred()
 
 
 def strided(tensor):

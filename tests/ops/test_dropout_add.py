@@ -58,7 +58,7 @@ def test_training_drops_a_share_p_and_scales_by_mode(backend, mode, kept):
     x = torch.ones(100_000, device=backend.device)
     out = dropout_add(x, 10 * x, 0.75, mode=mode)
     assert out.unique().tolist() == [10.0, kept]
-    assert (out == 10).float().mean() == pytest.approx(0.75, abs=0.006)
+    assert (out == 10).float().mean().item() == pytest.approx(0.75, abs=0.006)
 
 
 @pytest.mark.parametrize(("mode", "expected"), list(zip(MODES, [11.0, 10.25], strict=True)))

@@ -219,11 +219,11 @@ def test_bad_input_is_caught_whichever_thread_meets_it(backend, mode, bad):
     torch.set_num_threads(3)
     table, ids = five_rows(backend.device), random_bags([2] * 4000, 5, backend.device)
     ids.values[7001] = bad
-    with pytest.raises(IndexError, match=f"id {bad} at position 7001"):
+    with raises_soon(IndexError, match=f"id {bad} at position 7001"):
         embedding_bag(ids, table, mode, max_norm=1).tolist()
     ids.values[7001] = 0
     ids.offsets[1000:3000] = bad
-    with pytest.raises(ValueError, match="offsets must not decrease"):
+    with raises_soon(ValueError, match="offsets must not decrease"):
         embedding_bag(ids, table, mode).tolist()
 
 
