@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-triton test-install lint bench
+.PHONY: demo test test-triton test-sanitized test-install lint bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -19,6 +19,22 @@ test-triton: .venv/test.installed
 
 test-install: .venv/test.installed
 	scripts/check_install.sh wheel .venv
+
+# The tests that reach the C++, under AddressSanitizer and UBSan. BUILD may name another instruction
+# set, but the sanitizer sees all of the baseline's loads and not the others' masked ones.
+BUILD ?= baseline
+SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_embedding.py \
+	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
+	tests/columns/test_recordings.py tests/distributed/test_tables.py
+test-sanitized: .venv/test.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja --log-level WARNING \
+		-DCMAKE_BUILD_TYPE=None -DPADLESS_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/sanitized --target $(BUILD)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
+		PADLESS_BACKEND=$(BUILD) $(BIN)/python -m pytest -p sanitized --quiet --capture=sys \
+		$(SANITIZED_TESTS) $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check

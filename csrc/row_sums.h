@@ -42,7 +42,7 @@ __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_
       for (; i < stop; ++i) {
         const T* later = values + job.offset(std::min(i + kAhead, final_term));
         prefetch(later, std::max<int>(1, K * kLanes<T> - int(kCacheLine / sizeof(T))));
-        __builtin_prefetch(later + (n - (n > 0)));
+        __builtin_prefetch(later + n - 1);
         if (job.skips(i)) [[unlikely]] {
           --terms;
           continue;
@@ -72,7 +72,7 @@ __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_
 
 template <class T, class Job>
 void sum_rows(const Job& job, int64_t first, int64_t last, int64_t width) {
-  if (width < kLanes<T>) return sum_tile<T, 1, true>(job, first, last, 0, width);
+  if (width > 0 && width < kLanes<T>) return sum_tile<T, 1, true>(job, first, last, 0, width);
   for (int64_t column = 0, n; column < width; column += n) {
     n = std::min<int64_t>(width - column, 8 * kLanes<T>);
     if (n > 7 * kLanes<T>) {
