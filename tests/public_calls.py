@@ -152,7 +152,7 @@ def column_calls():
     given |= {"source_column": columns.numeric_column("a"), "boundaries": [0.0, 1.0]}
     given |= {"weight_feature_key": "b", "shape": (1,)}
     for name in columns.__all__:
-        if name.islower() and name != "build_vocabulary":
+        if name.islower() and name not in ("ancestry", "build_vocabulary"):
             plain = name in ("numeric_column", "bucketized_column")
             dtype = {"dtype": torch.int64} if "_with_" in name else {}
             feature = torch.randn(3) if plain else ragged(ids())

@@ -1,6 +1,6 @@
 """Feature columns: from a raw data frame to model input, with TensorFlow's names and ids."""
 
-from padless.columns._base import CategoricalColumn, DenseColumn, FeatureColumn
+from padless.columns._base import CategoricalColumn, DenseColumn, FeatureColumn, ancestry
 from padless.columns._categorical import (
     HashedCategoricalColumn,
     IdentityCategoricalColumn,
@@ -60,6 +60,7 @@ __all__ = [
     "State",
     "VocabularyCategoricalColumn",
     "WeightedCategoricalColumn",
+    "ancestry",
     "bucketized_column",
     "build_vocabulary",
     "categorical_column_with_hash_bucket",

@@ -171,7 +171,14 @@ def parents(column: FeatureColumn) -> list[FeatureColumn]:
 
 
 def ancestry(column: FeatureColumn) -> Iterator[FeatureColumn]:
-    """`column`, and every column that it is built from."""
+    """Yield `column`, and then every column that it is built from, depth first.
+
+    Example:
+        >>> from padless import columns
+        >>> item = columns.embedding_column(columns.categorical_column_with_identity("item", 9), 4)
+        >>> [column.name for column in ancestry(item)]
+        ['item_embedding', 'item']
+    """
     yield column
     for parent in parents(column):
         yield from ancestry(parent)

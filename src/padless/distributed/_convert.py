@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import padless.nn
 from padless import columns
-from padless.columns._base import ancestry
+from padless.columns import ancestry
 from padless.distributed import _layers
 from padless.distributed._cluster import Cluster
 from padless.distributed._columns import (
