@@ -350,3 +350,14 @@ def test_clipping_matches_torch_on_the_dense_gradients(backend, order, max_norm)
 def test_bad_options_are_named(kind, options, error, message):
     with pytest.raises(error, match=message):
         kind([five_rows()], **options)
+
+
+@pytest.mark.parametrize("step_in_backward", [False, True])
+def test_state_follows_a_converted_model(step_in_backward):
+    layer = padless.nn.Embedding.from_pretrained(torch.tensor([[10.0]]), False, sparse=True)
+    optimizer = optim.Adagrad(layer.parameters(), lr=1, eps=0, step_in_backward=step_in_backward)
+    for dtype, gradient in ((torch.float64, 3), (torch.float32, 4)):
+        optimizer.zero_grad()
+        (layer.to(dtype)(torch.tensor([0])) * gradient).sum().backward()
+        optimizer.step()
+    assert layer.weight.item() == pytest.approx(10 - 3 / 3 - 4 / 5)

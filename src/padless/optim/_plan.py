@@ -64,10 +64,12 @@ class Plan:
         done = int("momentum_buffer" in state)
         if "step" not in state and (rule.kind != _rules.SGD or param.element_size() == 2):
             state["step"] = _count(done, param)
-        tensors = []
+        tensors, dtype = [], torch.promote_types(param.dtype, torch.float32)
         for name in _rules.state_names(rule):
             if name not in state:
                 state[name] = _rules.new_state(rule, param)
+            elif state[name].dtype != dtype or state[name].device != param.device:
+                state[name] = state[name].to(param.device, dtype)  # the model has been converted
             tensors.append(state[name])
         if _counts_on_device(param):
             step: Step | NextStep = self._next_step(param, state, done, sparse)
