@@ -118,3 +118,16 @@ X = Ragged.from_lengths(torch.ones(3, 2), [2, 1])
 def test_bad_input_is_named(x, options, error, message):
     with pytest.raises(error, match=message):
         pool(x, **{"mode": "sum"} | options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("first", -3), ("last", -1), ("max", 2**62 + 1), ("min", -4)]
+)
+def test_integers_are_picked_exactly(mode, expected):
+    rows = [[], [-3, 2**62 + 1, -4, -1], [-2], []]
+    assert pool(Ragged.from_list(rows), mode).tolist() == [0, expected, -2, 0]
+    nested = Ragged.from_list([rows[:2], []])[..., None]
+    assert pool(nested, mode, empty=-1).tolist() == [[[-1], [expected]], []]
+    assert pool(Ragged.from_list([[]], dtype=torch.int32), mode).tolist() == [0]
+    with pytest.raises(ValueError, match=r"empty must be a whole number .* got 0\.5"):
+        pool(nested, mode, empty=0.5)

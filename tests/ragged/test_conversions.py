@@ -188,3 +188,11 @@ def test_arrow_round_trip(batch):
 def test_bad_arrow_input_is_named(array, error, message):
     with pytest.raises(error, match=message):
         Ragged.from_arrow(array)
+
+
+@pytest.mark.parametrize("fill", [0.5, torch.nan, -torch.inf])
+def test_integers_are_padded_only_with_whole_numbers(fill):
+    batch = Ragged.from_list([[1], []])
+    assert batch.to_padded(-1.0).tolist() == [[1], [-1]]
+    with pytest.raises(ValueError, match=f"fill must be a whole number .* got {fill}"):
+        batch.to_padded(fill)

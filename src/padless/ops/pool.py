@@ -3,13 +3,18 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from padless.ops import lookup
 from padless.ops._checks import check_floats
 from padless.ops.lookup import _arguments
-from padless.ops.lookup._call import Call, Lookup, Mode
+from padless.ops.lookup._call import SQRTN, Call, Lookup, Mode
 from padless.ragged import Ragged
+from padless.ragged._checks import check_fill
+from padless.ragged._moves import row_of_each_item
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def pool(
@@ -18,8 +23,8 @@ def pool(
     """Reduce each sequence to one item.
 
     Args:
-        x: `B` sequences with floating-point values of shape `[N, ...]`. With two levels, the inner
-            one is pooled.
+        x: `B` sequences with values of shape `[N, ...]`: floats, or for the last four modes,
+            integers too. With two levels, the inner one is pooled.
         mode: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the square root of the length), `"max"`,
             `"min"`, `"first"` or `"last"`. In max and min a NaN wins, and of equal values the
             earliest gets the gradient.
@@ -32,7 +37,6 @@ def pool(
         Ragged of the outer one.
 
     Example:
-        >>> import torch
         >>> x = Ragged.from_lengths(torch.tensor([[1.0], [3.0], [5.0]]), [2, 0, 1])
         >>> pool(x, "mean").tolist()
         [[2.0], [0.0], [5.0]]
@@ -46,14 +50,16 @@ def pool(
     _arguments.check_number("pool", "empty", empty)
     inner = _arguments.innermost(x)
     values = inner.values
-    if not values.is_floating_point():
-        raise TypeError(
-            f"pool: values must be floating point, got {values.dtype}. "
-            "If these are ids, use embedding_bag(ids, table) to look them up and pool them."
-        )
-    check_floats("pool", "values", values)
     if weights is not None:
         weights = _arguments.flat_weights("pool", weights, x, number, values)
+    if values.dtype in _INTEGERS and number > SQRTN:
+        return _arguments.in_outer_rows(x, _pick_integers(inner, mode, empty))
+    if not values.is_floating_point():
+        raise TypeError(
+            f"pool: values must be floating point for mode {mode!r}, got {values.dtype}. Use "
+            "x.float(), or for ids, embedding_bag(ids, table) to look them up and pool them."
+        )
+    check_floats("pool", "values", values)
 
     total, *item = values.shape
     if mode in ("max", "min"):
@@ -63,3 +69,17 @@ def pool(
     spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)
     out = lookup.run(Call("pool", [table.contiguous()], [shape], [spec], [False], float(empty)))
     return _arguments.in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
+
+
+def _pick_integers(x: Ragged, mode: Mode, empty: float) -> Tensor:
+    """The kernels work in floating point, which would round large ids."""
+    values, offsets = x.values, x._rechecked("pool")[0]
+    check_fill("pool", "empty", empty, values.dtype)
+    total, *item = values.shape
+    if mode in ("first", "last"):
+        places = offsets[:-1] if mode == "first" else offsets[1:] - 1
+        places = torch.where(offsets[1:] > offsets[:-1], places, total).clamp(0, total)
+        return torch.cat([values, values.new_full((1, *item), empty)])[places]
+    rows = row_of_each_item(offsets, total).view(total, *[1] * len(item)).expand_as(values)
+    out = values.new_full((offsets.shape[0] - 1, *item), empty)
+    return out.scatter_reduce(0, rows, values, f"a{mode}", include_self=False)

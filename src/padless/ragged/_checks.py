@@ -250,3 +250,12 @@ torch.library.custom_op(
 torch.library.custom_op("padless::step_positions", _step_positions, mutates_args=()).register_fake(
     lambda op, offsets, step: offsets.new_empty(offsets.shape[0] - 1)
 )
+
+
+def check_fill(op: str, name: str, fill: float, dtype: torch.dtype) -> None:
+    """torch would drop the fraction of a value that is to stand among integers."""
+    if not (dtype.is_floating_point or dtype.is_complex) and fill % 1 != 0:
+        raise ValueError(
+            f"{op}: {name} must be a whole number for values of {dtype}, got {fill!r}. Convert "
+            "them first, with batch.float()."
+        )

@@ -60,6 +60,7 @@ def pad(
     op = "Ragged.to_padded"
     if side not in ("left", "right"):
         raise ValueError(f"{op}: padding_side must be 'left' or 'right', got {side!r}.")
+    _checks.check_fill(op, "fill", fill, values.dtype)
     lengths = offsets[1:] - offsets[:-1]
     if width is None:
         width = longest if longest is not None else _fetch_longest(lengths)
