@@ -111,3 +111,7 @@ ONE_ID = coo([[0, 0]], torch.tensor([1]), [2, 2])
 def test_bad_input_is_refused(wrong, error, message):
     with pytest.raises(error, match=message):
         look_up(**{"embedding_weights": TABLE, "sparse_ids": IDS} | wrong)
+
+
+def test_a_batch_of_empty_lists_needs_no_dtype():
+    assert look_up(TABLE, Ragged.from_list([[], []]), default_id=1).tolist() == [[10], [10]]

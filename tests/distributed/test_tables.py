@@ -290,3 +290,14 @@ def test_a_closed_cluster_says_so():
         layer = cluster.embedding("a", 2)
     with pytest.raises(ClusterError, match="it is closed"):
         layer(torch.tensor([1]))
+
+
+def test_a_batch_of_empty_lists_needs_no_dtype():
+    layer = Cluster.local().embedding_bag("item", 1)
+    assert layer(Ragged.from_list([[], []])).tolist() == [[0], [0]]
+
+
+def test_requires_grad_freezes_a_layer_and_thaws_it():
+    layer, ids = Cluster.local().embedding("item", 1), torch.tensor([3])
+    assert not layer.requires_grad_(False)(ids).requires_grad
+    assert layer.requires_grad_()(ids).requires_grad

@@ -339,3 +339,12 @@ STEPS = Ragged.from_lengths(IDS, [2, 0])
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_batch_of_empty_lists_needs_no_dtype():
+    ids, table = Ragged.from_list([[], []]), torch.ones(5, 1, requires_grad=True)
+    assert embedding(ids, table).tolist() == [[], []]
+    assert embedding_bags([ids, torch.tensor([[], []])], [table] * 2).tolist() == [[0, 0], [0, 0]]
+    out = embedding_bag(ids, table, weights=ids)
+    assert out.tolist() == [[0], [0]]
+    assert not grad(out.sum(), table)[0].any()

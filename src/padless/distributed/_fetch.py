@@ -14,6 +14,7 @@ from padless.distributed._frozen import FrozenTable
 from padless.distributed._ids import Route, route
 from padless.distributed._spec import WEIGHT
 from padless.distributed._table import ShardedTable, pull
+from padless.ops.lookup._arguments import as_ids
 from padless.ragged import Ragged
 
 Table = ShardedTable | FrozenTable
@@ -123,9 +124,7 @@ def _flat_ids(wanted: Wanted) -> Tensor:
     ids = batch.flat_values if isinstance(batch, Ragged) else batch
     if not isinstance(ids, Tensor) or ids.layout != torch.strided:
         raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got {type(ids).__name__}.")
-    if ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"{op}: ids must be int32 or int64, got {ids.dtype}.")
-    return ids.long().flatten().contiguous()
+    return as_ids(op, ids).long().flatten().contiguous()
 
 
 def _check_range(wanted: Wanted, ids: Tensor) -> None:

@@ -35,6 +35,11 @@ class TableLayer(nn.Module):
         self._like = fn(self._like)
         return super()._apply(fn, recurse)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """Set `trainable`, since there is no parameter to freeze."""
+        self.trainable = requires_grad
+        return self
+
     def _fetch(self, ids: Any) -> Fetched:
         limit, op = self.num_embeddings, self._op
         wanted = Wanted(op, self.table, ids, self.trainable, limit, self.padding_idx)

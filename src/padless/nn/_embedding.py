@@ -70,7 +70,10 @@ class EmbeddingBag(nn.EmbeddingBag):
         if isinstance(ids, Tensor) and ids.dim() == 1:
             ids = self._split(ids, offsets)
         elif offsets is not None:
-            raise ValueError("EmbeddingBag: offsets must be None unless input is one-dimensional.")
+            raise ValueError(
+                "EmbeddingBag: offsets must be None unless input is one-dimensional. Pass "
+                "per_sample_weights by name."
+            )
         if self.max_norm is not None:
             _renormalize("EmbeddingBag", self, ids)
         return look_up_bags(
@@ -103,7 +106,7 @@ def _as_ragged(batch: Any) -> Any:
 
 def _renormalize(op: str, layer: Any, batch: Ragged | Tensor) -> None:
     ids = batch.flat_values if isinstance(batch, Ragged) else batch
-    _arguments.check_id_tensor(op, ids, layer.weight)
+    ids = _arguments.checked_ids(op, ids, layer.weight)
     _renormalize_rows(op, layer.weight.detach(), ids, float(layer.max_norm), float(layer.norm_type))
 
 

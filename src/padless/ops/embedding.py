@@ -151,7 +151,7 @@ def look_up_each(
         rows = look_up_each(op, ids.values, table, padding_idx, sparse, by_frequency)
         return ids.with_values(rows)
     shape = _arguments.table_shape(op, "weight", table)
-    _arguments.check_id_tensor(op, ids, table)
+    ids = _arguments.checked_ids(op, ids, table)
     flat = ids.dim() == 1
     padding = _arguments.padding_row(op, padding_idx, shape[0])
     spec = Lookup(0, (ids if flat else ids.flatten()).contiguous(), None, None, EACH, padding)
@@ -193,12 +193,11 @@ def _bags(
 ) -> Lookup:
     if isinstance(batch, Ragged):
         inner = _arguments.innermost(batch)
-        ids, offsets = inner._values, inner._offsets
-        _arguments.check_id_tensor(op, ids, table)
+        ids, offsets = _arguments.checked_ids(op, inner._values, table), inner._offsets
         if ids.dim() != 1:
             raise ValueError(f"{op}: the values of ids must have shape [N], got {list(ids.shape)}.")
     else:
-        _arguments.check_id_tensor(op, batch, table)
+        batch = _arguments.checked_ids(op, batch, table)
         if batch.dim() != 2:
             raise ValueError(
                 f"{op}: a tensor of ids must have shape [B, L], got {list(batch.shape)}. "

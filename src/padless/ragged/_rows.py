@@ -20,7 +20,8 @@ def with_same_rows(op: str, first: Ragged, *others: Ragged) -> Ragged:
         if len(other_levels) != len(levels):
             raise ValueError(
                 f"{op}: the batches must be nested equally deeply, but one has {len(levels)} "
-                f"ragged dimension(s) and another has {len(other_levels)}."
+                f"ragged dimension(s) and another has {len(other_levels)}. Ragged.from_list takes "
+                "equally long lists of floats for features, unless it is given ragged_dims."
             )
         for level, offsets in enumerate(levels):
             if offsets is not other_levels[level]:

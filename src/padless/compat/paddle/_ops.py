@@ -139,7 +139,8 @@ def _check_levels(op: str, input: Ragged, most: int) -> None:
         )
     if len(input._levels) > most:
         raise ValueError(
-            f"{op}: input may have at most {most} ragged dimension(s), got {len(input._levels)}."
+            f"{op}: input may have at most {most} ragged dimension(s), got {len(input._levels)}. "
+            "To keep inner lists as a fixed dimension, give Ragged.from_list its ragged_dims."
         )
 
 

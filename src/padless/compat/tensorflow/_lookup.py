@@ -11,7 +11,7 @@ from padless.compat.tensorflow import _arguments
 from padless.compat.tensorflow._arguments import Array
 from padless.ops._checks import check_choice, check_same_device
 from padless.ops.embedding import look_up_bags
-from padless.ops.lookup._arguments import check_id_tensor, in_outer_rows, innermost
+from padless.ops.lookup._arguments import checked_ids, in_outer_rows, innermost
 from padless.ragged import Ragged
 from padless.ragged._rows import with_same_rows
 
@@ -95,7 +95,7 @@ def _whole_table(given: Array | Sequence[Array]) -> Tensor:
 
 def _read_ragged(ids: Ragged, weights: Any, table: Tensor) -> tuple[Ragged, Tensor | None]:
     bags = innermost(ids)
-    _check_ids(bags.values, table)
+    bags = bags.with_values(_flat_ids(bags.values, table))
     if isinstance(weights, Ragged):
         weights = with_same_rows(_OP, weights, ids).flat_values
     return bags, None if weights is None else _checked_weights(weights, bags.values, table)
@@ -103,8 +103,7 @@ def _read_ragged(ids: Ragged, weights: Any, table: Tensor) -> tuple[Ragged, Tens
 
 def _read_coo(ids: Tensor, weights: Any, table: Tensor) -> tuple[Ragged, Tensor | None]:
     # Coalescing would add up ids that share an index, so the entries are put in order here.
-    indices, values = ids._indices(), ids._values()
-    _check_ids(values, table)
+    indices, values = ids._indices(), _flat_ids(ids._values(), table)
     if (
         ids.dim() == 0
         or ((indices < 0) | (indices >= indices.new_tensor(ids.shape)[:, None])).any()
@@ -131,12 +130,13 @@ def _read_coo(ids: Tensor, weights: Any, table: Tensor) -> tuple[Ragged, Tensor 
     return bags, _checked_weights(weights.values(), values, table)
 
 
-def _check_ids(values: Tensor, table: Tensor) -> None:
-    check_id_tensor(_OP, values, table)
+def _flat_ids(values: Tensor, table: Tensor) -> Tensor:
+    values = checked_ids(_OP, values, table)
     if values.dim() != 1:
         raise ValueError(
             f"{_OP}: the values of sparse_ids must have shape [N], got {list(values.shape)}."
         )
+    return values
 
 
 def _checked_weights(weights: Any, ids: Tensor, table: Tensor) -> Tensor:

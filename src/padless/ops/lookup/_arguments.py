@@ -35,16 +35,25 @@ def table_shape(op: str, name: str, table: Tensor) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def check_id_tensor(op: str, ids: object, table: Tensor) -> None:
+def as_ids(op: str, ids: Tensor) -> Tensor:
+    """`ids` as int32 or int64. Empty lists make a tensor of floats, so with no ids any will do."""
+    if ids.dtype == torch.int64 or ids.dtype == torch.int32:
+        return ids
+    if ids.numel():
+        raise TypeError(f"{op}: ids must be int32 or int64, got {ids.dtype}.")
+    return ids.long()
+
+
+def checked_ids(op: str, ids: object, table: Tensor) -> Tensor:
     if not isinstance(ids, Tensor):
         raise TypeError(f"{op}: ids must be a Ragged or a tensor, got {type(ids).__name__}.")
-    if ids.dtype != torch.int64 and ids.dtype != torch.int32:
-        raise TypeError(f"{op}: ids must be int32 or int64, got {ids.dtype}.")
+    ids = as_ids(op, ids)
     if ids.layout != torch.strided or ids.is_nested:
         raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got layout {ids.layout}.")
     if not (ids.is_cpu and table.is_cpu):
         check_same_device(op, "ids", ids, "the table", table)
     check_count(op, ids.numel(), 32)
+    return ids
 
 
 def check_count(op: str, count: int, bits: int) -> None:
