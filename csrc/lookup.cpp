@@ -10,7 +10,7 @@ namespace padless {
 namespace {
 
 // The Job, for sum_rows, of sum, mean and sqrtn.
-template <class T, class Id>
+template <class T, class Id, bool kScaled>
 struct BagSums {
   using W = Wide<T>;
 
@@ -29,7 +29,7 @@ struct BagSums {
   int64_t start(int64_t bag) const { return offsets[bag]; }
   int64_t offset(int64_t i) const { return ids[i] * width; }
   bool skips(int64_t i) const { return ids[i] == padding; }
-  W scale(int64_t i) const { return scales[i & scaled]; }
+  W scale(int64_t i) const { return kScaled ? scales[i & scaled] : 1; }
 
   template <class Store>
   PADLESS_INLINE void finish(int64_t bag, int64_t terms, Store store) const {
@@ -55,22 +55,25 @@ void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* cli
     clipped[i] = lookup.clip(lookup.row(lookup.ids[i])) * (weights ? weights[i] : 1);
   }
   const Wide<T> one = 1, *scales = lookup.clips() ? clipped : weights;
-  lookup.ids.visit([&]<class Id>(Id ids) {
-    const BagSums<T, Id> job{lookup.values,
-                             ids,
-                             lookup.offsets,
-                             lookup.count,
-                             lookup.width,
-                             lookup.padding,
-                             scales ? scales : &one,
-                             scales ? -1 : 0,
-                             lookup.mode == kSum && empty == 0,
-                             lookup,
-                             empty,
-                             out,
-                             stride};
+  auto sum = [&]<class Id, bool kScaled>(Id ids, std::bool_constant<kScaled>) {
+    const BagSums<T, Id, kScaled> job{lookup.values,
+                                      ids,
+                                      lookup.offsets,
+                                      lookup.count,
+                                      lookup.width,
+                                      lookup.padding,
+                                      scales ? scales : &one,
+                                      scales ? -1 : 0,
+                                      lookup.mode == kSum && empty == 0,
+                                      lookup,
+                                      empty,
+                                      out,
+                                      stride};
     sum_rows<T>(job, first, last, lookup.width);
-  });
+  };
+  // Loading the scale is a tenth of a short bag's time. Only float32 is worth the build time.
+  using Scaled = std::bool_constant<!std::is_same_v<T, float>>;
+  lookup.ids.visit([&](auto ids) { scales ? sum(ids, std::true_type{}) : sum(ids, Scaled{}); });
 }
 
 // A min is the max of the negated rows. `best` and `place` are working memory.
