@@ -39,7 +39,8 @@ def run_layer(layer: Layer, keep: int = KEEP_NOTHING, projections: Sequence[Tens
     x = layer.x
     fused = not projections and x.dtype != torch.float64 and not wants_reference(x)
     autocast = torch._C._is_any_autocast_enabled() and _autocasts(x)
-    if fused and not autocast and x.dtype == torch.float32:
+    as_it_is = x.dtype == torch.float32 or (x.is_cuda and keep == KEEP_NOTHING)
+    if fused and as_it_is and not autocast:
         return _run_kernels(layer, keep)
 
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
