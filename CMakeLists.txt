@@ -25,6 +25,7 @@ set_source_files_properties(csrc/lookup.cpp csrc/groups.cpp
 function(add_build name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
   target_compile_definitions(${name} PRIVATE PADLESS_BUILD=${name})
+  target_precompile_headers(${name} PRIVATE csrc/array.h csrc/parallel.h)
   target_compile_options(${name} PRIVATE ${ARGN} -ffp-contract=fast -fno-math-errno
                          -Wall -Wextra -Wno-psabi $<$<BOOL:${PADLESS_WERROR}>:-Werror>)
   if(PADLESS_SANITIZE)

@@ -1,7 +1,8 @@
-"""The manual's code runs, its links lead somewhere, and its reference is complete."""
+"""The manual's code runs, its links lead somewhere, and its reference is current."""
 
-import importlib
 import re
+import runpy
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p).strip()], ids=lambda p: p.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     exec(compile(code_of(page), page, "exec"), {"__name__": "manual"})
 
 
@@ -39,9 +41,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_reference_has_every_public_name():
-    _, *sections = re.split(r"^## `(.*)`", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
-    assert len(sections) == 2 * 8
-    for module, text in zip(sections[::2], sections[1::2], strict=True):
-        names = importlib.import_module(module).__all__
-        assert [name for name in names if not re.search(rf"`{name}\b", text)] == [], module
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/api_reference.py"))
+    assert script["PAGE"].read_text() == script["reference"](), "run scripts/api_reference.py"
