@@ -6,7 +6,7 @@ import padless
 # A part may import those on earlier lines.
 LAYERS = [
     {"ragged", "_native"},
-    {"_backend", "_onnx"},
+    {"_backend"},
     {"ops"},
     {"nn", "optim"},
     {"columns"},

@@ -139,7 +139,15 @@ def test_cells(name, batch, bias, dtype):
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("batch", [1, 20])
+def test_a_few_16_bit_tokens_are_left_to_torch(name, dtype):
+    ours, theirs = twins(name, 8, 24, dtype=dtype)
+    x = torch.randn(6, 8).to(dtype)
+    torch.testing.assert_close(ours(x), theirs.to(dtype)(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("batch", [8, 20])
 def test_16_bit_modules(name, dtype, batch):
     ours, theirs = twins(name, 8, 24, dtype=dtype)
     x = torch.randn((batch, 8) if "Cell" in name else (6, batch, 8)).to(dtype)

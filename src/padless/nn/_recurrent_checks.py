@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from padless._backend import CPU_BUILDS, backend_for, warn_once
-from padless._onnx import refuse
 from padless.ops._checks import check_floats, check_same_device
+from padless.ops._onnx import refuse
 
 
 def check_lstm_options(op: str, cell_clip: float | None, forget_bias: float) -> None:

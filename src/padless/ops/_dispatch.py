@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from padless._backend import CPU_BUILDS, backend_for
-from padless._onnx import exporting
+from padless.ops._onnx import exporting
 from padless.ragged._deferred import raise_deferred
 
 P = ParamSpec("P")

@@ -139,11 +139,13 @@ def _between(values: Any, start: int, end: int) -> Any:
 def _slice_rows(batch: _ragged.Ragged, rows: slice) -> _ragged.Ragged:
     if _is_all(rows):
         return batch
-    start, stop, step = rows.indices(batch.offsets.shape[0] - 1)
+    # Not `slice.indices`, which torch 2.11 cannot compile.
+    chosen = range(batch.offsets.shape[0] - 1)[rows]
+    start, stop, step = chosen.start, chosen.stop, chosen.step
     if step == 1:
         _checks.await_checks(batch.offsets)
         return _between(batch, start, max(start, stop))
-    count = len(range(start, stop, step))
+    count = len(chosen)
     return _gather_rows(batch, start + step * torch.arange(count, device=batch.device), True)
 
 

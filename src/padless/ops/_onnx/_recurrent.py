@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from padless._onnx import refuse
-from padless._onnx._positions import (
+from padless.ops._onnx import refuse
+from padless.ops._onnx._positions import (
     checked_lengths,
     checked_offsets,
     lengths_of,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless._onnx._positions import checked_offsets, with_spare_row
+from padless.ops._onnx._positions import checked_offsets, with_spare_row
 from padless.ops.lookup._call import (
     FIRST,
     LAST,
