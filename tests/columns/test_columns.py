@@ -267,3 +267,10 @@ def test_an_initializer_that_returns_its_values_is_not_ignored():
     for initializer in (nn.init.ones_, torch.ones_like, np.ones((5, 2))):
         layer = fc.DenseFeatures([fc.embedding_column(ID, 2, initializer=initializer)])
         assert layer({"a": [3]}).tolist() == [[1, 1]]
+
+
+def test_a_dict_of_ids_is_a_vocabulary_only_if_they_are_in_order():
+    words = fc.categorical_column_with_vocabulary_list("a", {"x": 0, "y": 1})
+    assert words.ids({"a": ["y"]}).tolist() == [[1]]
+    with pytest.raises(ValueError, match="maps 'x', at position 0, to 1"):
+        fc.categorical_column_with_vocabulary_list("a", {"x": 1, "y": 0})

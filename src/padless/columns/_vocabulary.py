@@ -92,6 +92,13 @@ def from_list(op: str, values: Any) -> Vocabulary:
         return values
     if isinstance(values, set | frozenset):
         raise WrongTypeError(f"{op}: vocabulary_list must have an order, but it is a set. Sort it.")
+    for position, (entry, given) in enumerate(values.items() if isinstance(values, dict) else ()):
+        if given is not None and given != position:
+            raise ValueError(
+                f"{op}: an entry's id is its position, but vocabulary_list is a dict that maps "
+                f"{entry!r:.80}, at position {position}, to {given!r:.80}. Pass a list in the "
+                "order of the ids."
+            )
     if hasattr(values, "__iter__") and not isinstance(values, str | bytes):
         sliceable = hasattr(values, "__getitem__") and not isinstance(values, dict | range)
         values = values if sliceable else list(values)
