@@ -202,3 +202,8 @@ REFUSED = [
 def test_what_would_mix_rows_or_is_ambiguous_is_refused(function, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         function(random_batch(4))
+
+
+def test_torchs_embedding_bag_points_to_ours():
+    with pytest.raises(TypeError, match=r"padless\.nn\.EmbeddingBag"):
+        nn.EmbeddingBag(2, 1)(Ragged.from_list([[1]]))

@@ -47,6 +47,11 @@ def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
             if kwargs.get("out") is not None:
                 raise TypeError(f"{op}: out= cannot be used with a Ragged. Use the result instead.")
             return rule(op, func, args, kwargs)
+    if name == "embedding_bag":
+        raise TypeError(
+            "torch's embedding_bag does not take a Ragged. Use padless.embedding_bag or "
+            "padless.nn.EmbeddingBag, which padless.accelerate(model) swaps in."
+        )
     raise TypeError(
         f"{name} does not take a Ragged, because it is not known to keep rows apart. {_ADVICE}"
     )
