@@ -110,4 +110,20 @@ def test_compiled_operators_keep_their_operands_in_order():
         ]
 
     inputs = Ragged.from_list([[1, 2], [], [5]]), torch.tensor([2])
-    assert_same(torch.compile(apply, fullgraph=True, backend="eager")(*inputs), apply(*inputs))
+    whole = torch.__version__ >= "2.13"  # 2.11 breaks the graph at `2 & x`
+    assert_same(torch.compile(apply, fullgraph=whole, backend="eager")(*inputs), apply(*inputs))
+
+
+def test_functions_are_not_confused_after_a_graph_break():
+    calls = [operator.add, operator.sub, torch.mul, torch.div, torch.maximum]
+    methods = [Ragged.exp, Ragged.log, operator.neg, operator.abs, torch.sin]
+
+    def apply(x, tensor):
+        results = []
+        for call, method in zip(calls, methods, strict=True):
+            results += call(tensor, x), call(x, tensor), method(x)
+            torch._dynamo.graph_break()  # inside a loop, so the whole function runs eagerly
+        return results
+
+    inputs = Ragged.from_list([[1.0, 3.0], [], [5.0]]), torch.tensor([2.0])
+    assert_same(torch.compile(apply, backend="eager")(*inputs), apply(*inputs))
