@@ -64,7 +64,7 @@ def read_state(
 def only_torch_can(input: Any) -> bool:
     """Whether a call needs torch's own `forward`: complex numbers, or `torch.jit.trace`."""
     x = input.data if isinstance(input, PackedSequence) else input
-    return isinstance(x, Tensor) and (x.is_complex() or torch._C._is_tracing())
+    return isinstance(x, Tensor) and (x.is_complex() or torch.jit.is_tracing())
 
 
 def torch_is_faster(op: str, x: Tensor, batch: int) -> bool:
