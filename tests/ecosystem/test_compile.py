@@ -17,16 +17,17 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+# Counting calls of the back end would not do: one compilation may make two, to specialise floats.
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_inductor_trains_the_whole_model_on_any_batch_with_one_graph():
-    model, counter = WholeModel(), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    model = WholeModel()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     # Inductor compiles nn.Linear anew for batches of under 10.
     for lengths in ([3, 2, 4, 1, 7, 9] * 2, [1, 4, 0] * 5, [6] * 10, [0, 30, 1, 1] * 7):
         batch = make_batch(lengths)
         actual, expected = compiled(*batch), model(*batch)
         assert_close(actual, expected)
         assert_close(gradients(model, actual), gradients(model, expected))
-    assert counter.frame_count == 1
 
 
 def test_by_default_sizes_become_dynamic_after_one_recompilation():

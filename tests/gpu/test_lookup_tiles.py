@@ -259,6 +259,6 @@ def test_a_replayed_plan_follows_the_count_and_the_learning_rate(launches, kind,
 def test_state_that_does_not_fit_its_parameter_is_refused(launches):
     table = five_rows()
     optimizer = optim.Adagrad([table])
-    table.data, table.grad = table.data.double(), torch.ones(5, 1, dtype=torch.float64)
-    with pytest.raises(ValueError, match=r"needs state of 5 torch\.float64"):
+    table.data, table.grad = torch.zeros(6, 1), torch.ones(6, 1)
+    with pytest.raises(ValueError, match=r"needs state of 6 torch\.float32"):
         optimizer.step()

@@ -64,7 +64,8 @@ def read_state(
 def only_torch_can(input: Any) -> bool:
     """Whether a call needs torch's own `forward`: complex numbers, or `torch.jit.trace`."""
     x = input.data if isinstance(input, PackedSequence) else input
-    return isinstance(x, Tensor) and (x.is_complex() or torch.jit.is_tracing())
+    # torch 2.11 cannot compile the private flag that the ops read.
+    return isinstance(x, Tensor) and (x.is_complex() or torch.jit.is_tracing())  # type: ignore[attr-defined]
 
 
 def torch_is_faster(op: str, x: Tensor, batch: int) -> bool:

@@ -84,7 +84,7 @@ def _pack(op: str, target: Target) -> bytes:
             raise ValueError(
                 f"{op}: a parameter of shape {list(param.shape)} on {param.device} needs state of "
                 f"{size} {wide} elements there, got {tensor.numel()} {tensor.dtype} on "
-                f"{tensor.device}. Make the optimizer after moving the model."
+                f"{tensor.device}. Make a new optimizer after resizing a parameter."
             )
     tensors = (param.data_ptr(), *[tensor.data_ptr() for tensor in state], 0, 0, 0)[:4]
     if not isinstance(step, NextStep):
