@@ -9,12 +9,18 @@ namespace {
 
 // A panel this deep stays in the L2 cache while every tile of rows passes over it. Summing in
 // blocks also bounds the rounding error.
-constexpr int64_t kDepthBlock = 512;
+constexpr int64_t kDepthBlock = 256;
+
+// What a tile asks the cache for as it goes: data[k * step] at depth k.
+struct Wanted {
+  const float* data;
+  int64_t step;
+};
 
 // c[M, N vectors] = start + a b, in registers.
 template <int M, int N>
 void tile(int64_t depth, const Left& a, const float* b, int64_t b_step, const Matrix<float>& c,
-          const Matrix<const float>& start) {
+          const Matrix<const float>& start, Wanted wanted) {
   // Two FMA units with a latency of four need eight sums in flight, so thin tiles split the depth.
   constexpr int kSplit = M * N <= 2 ? 4 : M * N <= 4 ? 2 : 1;
   Floats sums[kSplit][M][N];
@@ -27,6 +33,8 @@ void tile(int64_t depth, const Left& a, const float* b, int64_t b_step, const Ma
   const float* column = a.data;
   const int64_t a_row = a.row, a_step = a.step;
   auto step = [&](Floats(&into)[M][N]) __attribute__((always_inline)) {
+    if (M > 2) __builtin_prefetch(wanted.data);  // thinner tiles have no load to spare
+    wanted.data += wanted.step;
     Floats right[N];
     PADLESS_UNROLL for (int j = 0; j < N; ++j) right[j] = load(b + j * kWidth);
     PADLESS_UNROLL for (int i = 0; i < M; ++i) {
@@ -107,17 +115,25 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
   if (rows == 0) return;
   // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
   const int64_t tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-  const int64_t panels = ceil_div(columns, kPanel);
+  const int64_t panels = ceil_div(columns, kPanel), share = kPanel / tiles;
   for (int64_t p = 0; p < panels; ++p) {
     const int64_t panel = backwards ? panels - 1 - p : p, column = panel * kPanel;
     const int64_t vectors = std::min<int64_t>(kPanel, columns - column) / kWidth;
+    const int64_t next_panel = std::clamp<int64_t>(panel + (backwards ? -1 : 1), 0, panels - 1);
     for (int64_t k = 0; k < depth; k += kDepthBlock) {
+      const int64_t deep = std::min(kDepthBlock, depth - k);
       const float* right = b.data + panel * b.panel + k * b.step;
+      const float* next = k + deep < depth ? right + deep * b.step : b.data + next_panel * b.panel;
       for (int64_t t = 0, row = 0; t < tiles; ++t) {
         const int64_t m = height + (t < taller);
-        kTiles[(m - 1) * kPanelVectors + vectors - 1](
-            std::min(kDepthBlock, depth - k), {a.data + row * a.row + k * a.step, a.row, a.step},
-            right, b.step, c.from(row, column), from(k ? c : start, row, column));
+        const Left left{a.data + row * a.row + k * a.step, a.row, a.step};
+        // Read by columns, `a` needs a new cache line at each step. Otherwise the tiles share the
+        // fetching of b's next block, for which the first would wait if b outgrows the L2 cache.
+        const Wanted wanted = a.step > 1 ? Wanted{left.data + 8 * a.step + m - 1, a.step}
+                                         : Wanted{next + t * deep * share, share};
+        kTiles[(m - 1) * kPanelVectors + vectors - 1](deep, left, right, b.step,
+                                                      c.from(row, column),
+                                                      from(k ? c : start, row, column), wanted);
         row += m;
       }
     }

@@ -61,4 +61,4 @@ def _cells(row: Row) -> dict[str, str]:
 
 
 def _figure(ms: float) -> str:
-    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+    return f"{ms:.0f}" if ms >= 99.95 else f"{ms:#.3g}"
