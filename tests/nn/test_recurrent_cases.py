@@ -228,6 +228,8 @@ STATE = torch.zeros(1, 2, 6)
         ((X, (STATE, None)), {}, TypeError, r"hx\[1\] must be a tensor, got NoneType"),
         ((X, (STATE, STATE.double())), {}, ValueError, r"hx\[1\] is torch.float64"),
         ((X[..., :3],), {}, ValueError, r"4 features \(input_size\), got 3"),
+        ((ROWS[:0, :, :3],), {}, ValueError, r"4 features \(input_size\), got 3"),
+        ((ROWS, (torch.zeros(1, 3, 6),) * 2), {}, ValueError, r"\[1, 2, 6\], got \[1, 3, 6\]"),
         ((X[None],), {}, ValueError, r"2 or 3 dimensions, got shape \[1, 3, 2, 4\]"),
         ((X.long(),), {}, TypeError, "input must be float16.* got torch.int64"),
         ((X.half(),), {}, ValueError, "input is torch.float16 but weight_ih_l0 is torch.float32"),
@@ -271,8 +273,9 @@ def test_a_weight_of_the_wrong_shape_is_named():
 
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("value", [-1, 4, 2**62])
-def test_offsets_changed_in_place_are_caught(position, value):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_offsets_changed_in_place_are_caught(mode, position, value):
     batch = Ragged.from_lengths(torch.zeros(3, 4), [2, 1])
     batch.offsets[position] = value
-    with pytest.raises(ValueError, match=f"offsets must .*{value}"):
+    with mode(), pytest.raises(ValueError, match=f"offsets must .*{value}"):
         LSTM(4, 6)(batch)

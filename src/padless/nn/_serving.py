@@ -1,4 +1,4 @@
-"""A short way to the CPU kernels, for inference on plain float32 tensors.
+"""A short way to the CPU kernels, for inference on float32 tensors and Ragged batches.
 
 One step at batch 1 is a few microseconds of arithmetic, and the general route spends 20 on checks
 and dispatch. Here the kernel's own checks do the work. Whatever is unusual or wrong gives None, and
@@ -12,18 +12,27 @@ from torch import Tensor
 
 from padless._backend import native
 from padless.ops._dispatch import plain_cpu_inference
+from padless.ragged import Ragged
 
 # A weight that is computed, a tensor that the kernel does not take, or a state that is not one.
 _UNUSUAL = (KeyError, TypeError, ValueError, AttributeError)
 
 
-def serve_layers(module: Any, x: Any, hx: Any) -> tuple[Tensor, Tensor, Any, None] | None:
-    if not _suits(module, x, 3) or module.proj_size:
+def serve_layers(module: Any, input: Any, hx: Any) -> tuple[Any, Tensor, Any, None] | None:
+    ragged = type(input) is Ragged
+    x = input._values if ragged else input
+    if not _suits(module, x, 2 if ragged else 3) or module.proj_size:
         return None
     if module.training and (module.dropout or module.recurrent_dropout):
         return None
-    rows, columns, _ = x.shape
-    layout, batch = ("batch_first", rows) if module.batch_first else ("time_major", columns)
+    *steps, _ = x.shape
+    offsets = input._offsets if ragged else None
+    if offsets is not None:
+        layout, batch = "ragged", offsets.shape[0] - 1
+    elif module.batch_first:
+        layout, batch = "batch_first", steps[0]
+    else:
+        layout, batch = "time_major", steps[1]
     names, layers, hidden = module._flat_weights_names, module.num_layers, module.hidden_size
     directions, parameters = 2 if module.bidirectional else 1, module._parameters
     cell = "lstm" if module.mode == "LSTM" else "gru" if module.reset_after else "gru_reset_before"
@@ -38,12 +47,14 @@ def serve_layers(module: Any, x: Any, hx: Any) -> tuple[Tensor, Tensor, Any, Non
             states = list(zip(*parts, strict=True))
         for depth, (first_h, first_c, last_h, last_c) in enumerate(states):
             own = weights[depth * count : (depth + 1) * count]
-            output = x.new_empty(rows, columns, directions * hidden)
-            layer = (x, own, first_h, first_c, None, None, None, *settings)
+            output = x.new_empty(*steps, directions * hidden)
+            layer = (x, own, first_h, first_c, offsets, None, None, *settings)
             run(layer, (output, last_h, last_c, None, None), threads)
             x = output
     except _UNUSUAL:
         return None
+    if offsets is not None:
+        x = Ragged._trusted(x, offsets, input._known_longest)
     return x, h, c, None
 
 
@@ -72,6 +83,7 @@ def _suits(module: Any, x: Any, dimensions: int) -> bool:
         and x.is_cpu
         and x.dtype is torch.float32
         and x.dim() == dimensions
+        and x.shape[-1] == module.input_size  # the kernel cannot tell if there are no tokens
         and not module.peephole
     )
 
