@@ -25,10 +25,8 @@ constexpr int kPiece = 256;  // adding a long sum in pieces keeps its rounding e
 // Short sums are bound by branch prediction, so the usual path takes no branch but its two loops.
 template <class T, int K, bool kNarrow, class Job>
 __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_t last,
-                                        int64_t column, int64_t n) {
+                                        int64_t column, int64_t n, int64_t ahead) {
   using V = Vec<Wide<T>>;
-  // Most rows are in the cache, so it takes many to keep enough misses in flight.
-  constexpr int kAhead = K * kLanes<T> * sizeof(T) > 256 ? 32 : 64;
   const Job job = shared;
   const int64_t lanes = kNarrow ? n % kLanes<T> : kLanes<T>, final_term = job.count - 1;
   auto at = [=](int k) { return kNarrow ? 0 : k < K - 1 ? k * kLanes<T> : n - kLanes<T>; };
@@ -40,7 +38,7 @@ __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_
     V sum[K] = {};
     auto add_until = [&](int64_t stop) __attribute__((always_inline)) {
       for (; i < stop; ++i) {
-        const T* later = values + job.offset(std::min(i + kAhead, final_term));
+        const T* later = values + job.offset(std::min(i + ahead, final_term));
         prefetch(later, std::max<int>(1, K * kLanes<T> - int(kCacheLine / sizeof(T))));
         __builtin_prefetch(later + n - 1);
         if (job.skips(i)) [[unlikely]] {
@@ -71,21 +69,39 @@ __attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_
 }
 
 template <class T, class Job>
-void sum_rows(const Job& job, int64_t first, int64_t last, int64_t width) {
-  if (width > 0 && width < kLanes<T>) return sum_tile<T, 1, true>(job, first, last, 0, width);
+void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width, int64_t ahead) {
+  if (width < kLanes<T>) return sum_tile<T, 1, true>(job, first, last, 0, width, ahead);
   for (int64_t column = 0, n; column < width; column += n) {
     n = std::min<int64_t>(width - column, 8 * kLanes<T>);
     if (n > 7 * kLanes<T>) {
-      sum_tile<T, 8, false>(job, first, last, column, n);
+      sum_tile<T, 8, false>(job, first, last, column, n, ahead);
     } else if (n > 3 * kLanes<T>) {
-      sum_tile<T, 4, false>(job, first, last, column, n = std::min<int64_t>(n, 4 * kLanes<T>));
+      sum_tile<T, 4, false>(job, first, last, column, n = std::min<int64_t>(n, 4 * kLanes<T>),
+                            ahead);
     } else if (n > 2 * kLanes<T>) {
-      sum_tile<T, 3, false>(job, first, last, column, n);
+      sum_tile<T, 3, false>(job, first, last, column, n, ahead);
     } else if (n > kLanes<T>) {
-      sum_tile<T, 2, false>(job, first, last, column, n);
+      sum_tile<T, 2, false>(job, first, last, column, n, ahead);
     } else {
-      sum_tile<T, 1, false>(job, first, last, column, n);
+      sum_tile<T, 1, false>(job, first, last, column, n, ahead);
     }
+  }
+}
+
+template <class T, class Job>
+void sum_rows(const Job& job, int64_t first, int64_t last, int64_t width) {
+  if (width == 0) return;
+  // Most rows are in the cache, so it takes many to keep enough misses in flight. But they must
+  // stay in the L1 cache until they are used, and CPUs with AVX-512 mostly have a larger one.
+  constexpr int64_t kBytesAhead = kVectorBytes == 64 ? 16384 : 8192;
+  const int64_t ahead = std::clamp<int64_t>(kBytesAhead / (width * sizeof(T)), 16, 64);
+  if (width <= 4 * kLanes<T>) return sum_tiles<T>(job, first, last, width, ahead);
+  // Several tiles take turns over runs of sums, while the rows' pages are still in the TLB.
+  constexpr int64_t kRunTerms = 256;
+  for (int64_t end = first; first < last; first = end) {
+    do end = std::min(end + 8, last);
+    while (end < last && job.start(end) - job.start(first) < kRunTerms);
+    sum_tiles<T>(job, first, end, width, ahead);
   }
 }
 

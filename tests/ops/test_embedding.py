@@ -294,6 +294,18 @@ def test_autocast_keeps_the_dtype_of_the_table(backend):
     assert grad(out.sum(), weights)[0].dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("width", [77, 300])
+def test_many_bags_of_wide_rows(width):
+    """Such rows take several tiles, which take turns over runs of bags."""
+    lengths = torch.randint(0, 20, (301,))
+    ids = Ragged.from_lengths(torch.randint(0, 200, (int(lengths.sum()),)), lengths)
+    table, upstream = torch.randn(200, width, requires_grad=True), torch.randn(301, width)
+    out = embedding_bag(ids, table, "sum")
+    expected = functional.embedding_bag(ids.values, table.double(), ids.offsets[:-1], mode="sum")
+    assert_near(out, expected)
+    assert_near(grad(out, table, upstream)[0], grad(expected, table, upstream.double())[0].double())
+
+
 def test_a_table_of_no_width_or_no_rows(backend):
     table = torch.ones(3, 0, device=backend.device, requires_grad=True)
     out = embedding_bag(bags_of([[1], [2]], backend.device), table)
