@@ -65,6 +65,7 @@ def test_lengths_as_people_save_them(tmp_path, encoding):
         ("1,200\n", [], "line 1: expected one length, got '1,200'"),
         ("1.000\n", [], "line 1: expected one length, got '1.000'"),
         ("3\nn/a\n", [], "line 2: expected one length, got 'n/a'"),
+        ("length\nNaN\n3\n", [], "line 2: expected one length, got 'NaN'"),
         ("", [], "holds no length above 0"),
         ("3", ["--batch", "2"], "leave out --batch"),
         ("3", ["--hidden", "0"], "invalid positive value: '0'"),

@@ -21,18 +21,20 @@ def zipf_ids(count: int, rows: int, seed: int = 0) -> Tensor:
 
 
 def read_lengths(path: Path) -> Tensor:
-    """A whole number on each line. Blank lines, and a heading without digits, are passed over."""
+    """A whole number on each line. Blank lines, and one heading without digits, are passed over."""
     data = path.read_bytes()
     text = data.decode(
         "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
     )
     lengths: list[int] = []
+    begun = False
     for number, line in enumerate(text.splitlines(), 1):
         field = line.strip().strip('"')
         if whole := re.fullmatch(r"([0-9]{1,9})(\.0|\.00)?", field):
             lengths.append(int(whole[1]))
-        elif field and (lengths or re.search(r"\d", field)):
+        elif field and (begun or re.search(r"\d", field)):
             raise ValueError(f"{path}, line {number}: expected one length, got {line[:40]!r}")
+        begun = begun or bool(field)
     if not any(lengths):
         raise ValueError(f"{path} holds no length above 0")
     return torch.tensor(lengths)
