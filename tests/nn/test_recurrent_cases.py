@@ -213,6 +213,8 @@ def test_inference_allocates_only_its_results():
 X = torch.zeros(3, 2, 4)
 ROWS = Ragged.from_lengths(torch.zeros(3, 4), [2, 1])
 STATE = torch.zeros(1, 2, 6)
+PACKED = rnn.pack_sequence([X[:1, 0], X[:, 0]], enforce_sorted=False)
+ELSEWHERE = torch.tensor([1, 0], device="meta")
 
 
 @pytest.mark.parametrize(
@@ -242,6 +244,8 @@ STATE = torch.zeros(1, 2, 6)
         ((ROWS,), {"resets": Ragged.from_list([[True], [True] * 2])}, ValueError, "row 0"),
         ((rnn.PackedSequence(X[:, 0], torch.tensor([1, 2])),), {}, ValueError, "batch_sizes"),
         ((rnn.PackedSequence(X[:, 0], torch.tensor([2, 2])),), {}, ValueError, "add up to 4"),
+        ((PACKED._replace(sorted_indices=ELSEWHERE),), {}, ValueError, r"\.sorted_indices is on m"),
+        ((PACKED._replace(unsorted_indices=ELSEWHERE),), {}, ValueError, "unsorted_indices is on"),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

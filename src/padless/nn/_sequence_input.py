@@ -53,6 +53,9 @@ def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool)
         return SequenceInput(values, offsets, "ragged", batch, -1 if longest is None else longest)
     sizes = as_integers(op, "input.batch_sizes", input.batch_sizes)
     if input.sorted_indices is not None:
+        # torch 2.11 would index by a meta tensor, and return uninitialised memory.
+        for name in ("sorted_indices", "unsorted_indices"):
+            check_same_device(op, f"input.{name}", getattr(input, name), "input.data", values)
         batch = input.sorted_indices.shape[0]
     else:
         batch = max(int(sizes[0]), 0) if sizes.shape[0] else 0
