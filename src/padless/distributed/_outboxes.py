@@ -5,6 +5,7 @@ they have those. It has two and uses them in turn: by the time it returns to one
 sent the headers of the exchange between, and so has finished reading.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -43,9 +44,9 @@ class Outbox:
 
 def create() -> tuple[list[Outbox], Any]:
     """Two outboxes, and as JSON how to find them; or none, on a system without `memfd_create`."""
-    with suppress(AttributeError, OSError):
+    with suppress(AttributeError, OSError, TypeError):  # Windows has no CDLL(None)
         name = f"padless-{secrets.token_hex(16)}"
-        own = [Outbox(os.memfd_create(name)) for _ in range(2)]
+        own = [Outbox(_memory_file(name)) for _ in range(2)]
         return own, [name, os.getpid(), [outbox._file.fileno() for outbox in own]]
     return [], None
 
@@ -59,3 +60,12 @@ def find(address: Any) -> list[Outbox]:
             if all(os.readlink(path).startswith(f"/memfd:{name}") for path in paths):
                 return [Outbox(path) for path in paths]
     return []
+
+
+def _memory_file(name: str) -> int:
+    # Through libc, as conda's builds of Python have no os.memfd_create.
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError("memfd_create failed")
+    return descriptor
