@@ -3,13 +3,17 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-triton test-sanitized test-install lint bench
+.PHONY: demo test test-integration test-triton test-sanitized test-install lint bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest --quiet --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --quiet --numprocesses 2 -m "not integration" $(ARGS)
+
+# The slow tests: under other libraries, through Inductor, or in several processes.
+test-integration: .venv/integration.installed
+	$(BIN)/python -m pytest --quiet --numprocesses 2 -m integration $(ARGS)
 
 # The tests that take a back end, on the GPU kernels, through Triton's interpreter.
 test-triton: .venv/test.installed
