@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from padless.distributed import (
     Cluster,
     ClusterError,
     _files,
-    _outboxes,
+    _shared_memory,
     _store,
     _wire,
     shard_embeddings,
@@ -100,8 +101,8 @@ def on_trainers(servers, program, *args, shared_memory=True):
 def as_if_on_several_hosts(servers, program, *args):
     """One rank cannot reach the others' memory, so all must use sockets."""
     if dist.get_rank() == 1:
-        _outboxes.find = lambda _: []
-    _wire.Wire._collect = None
+        _shared_memory.find = lambda _: []
+    _wire.Wire._read_shared = None
     return on_trainers(servers, program, *args)
 
 
@@ -222,8 +223,8 @@ def mixed_dtypes(cluster):
 def assorted():
     def run(shared_memory):
         def both(cluster):
-            assert bool(cluster._engine.wire._outboxes) == shared_memory
-            return uneven(cluster), traffic(cluster)
+            assert bool(cluster._engine.wire._shared_buffers) == shared_memory
+            return uneven(cluster), traffic(cluster), threads(cluster)
 
         first = on_trainers(2, both, shared_memory=shared_memory)
         return first, on_trainers(1, mixed_dtypes, shared_memory=shared_memory)
@@ -267,3 +268,11 @@ def fail_to_save_and_load(path, full_rank):
     torch.testing.assert_close(contents(cluster), saved, rtol=0, atol=0)
     cluster.close()
     return "checked"
+
+
+def threads(cluster):
+    layer, ids = cluster.embedding("a", 4), torch.arange(20_000)
+    expected = layer.table.read(ids)
+    with ThreadPoolExecutor(4) as pool:
+        rows = torch.cat(list(pool.map(layer, ids.split(1000))))
+    return torch.equal(rows, expected) and torch.equal(layer.table.read(ids), expected)

@@ -200,3 +200,99 @@ def test_a_save_removes_only_its_own_old_folders(sample):
     with pytest.raises(CheckpointError, match="is not a checkpoint's"):
         Cluster.local().save(sample)
     assert "my web app" in (sample / "manifest.json").read_text()
+
+
+def die_on_syncing(monkeypatch, suffix):
+    sync = os.fsync
+
+    def die(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(suffix):
+            raise KeyboardInterrupt  # like a kill, this skips the clean-up
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", die)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", "manifest.json"])
+def test_killed_first_saves_do_not_pile_up_or_count_as_saved(tmp_path, monkeypatch, suffix):
+    die_on_syncing(monkeypatch, suffix)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            trained(2).save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1
+    with pytest.raises(FileNotFoundError):
+        Cluster.local().load(tmp_path)
+
+
+def test_a_lost_manifest_is_an_error_and_a_killed_save_leaves_its_rows(sample, monkeypatch):
+    manifest = (sample / "manifest.json").rename(sample / "moved")
+    check_refused(sample, r"manifest\.json is missing, but step-1-")
+    die_on_syncing(monkeypatch, ".safetensors")
+    with pytest.raises(KeyboardInterrupt):
+        trained(1).save(sample)
+    manifest.rename(sample / "manifest.json")
+    assert Cluster.local().load(sample)["epoch"] == 3
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float8_e8m0fnu", "float8_e4m3fnuz", "uint16", "uint64", "complex64", "complex128"]
+)
+def test_extra_tensors_of_any_dtype_come_back(tmp_path, dtype):
+    saved = [torch.ones(shape).to(getattr(torch, dtype)) for shape in [(), (0, 2), (2, 3)]]
+    Cluster.local().save(tmp_path, saved)
+    for actual, expected in zip(Cluster.local().load(tmp_path), saved, strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert actual.tolist() == expected.tolist()
+
+
+def test_a_save_that_could_not_be_loaded_is_refused(sample):
+    class Key(dict):
+        __hash__ = object.__hash__
+
+    cyclic = []
+    cyclic.append(cyclic)
+    outside = torch.sparse_coo_tensor([[5]], [1.0], (2,), check_invariants=False)
+    nested = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
+    for extra in (cyclic, {Key(): 1}, outside, nested):
+        with pytest.raises((TypeError, ValueError), match="save: extra"):
+            Cluster.local().save(sample, extra)
+    cluster = Cluster.local()
+    cluster.steps = 1.5
+    with pytest.raises(TypeError, match="step must be an integer"):
+        cluster.save(sample)
+    assert Cluster.local().load(sample)["epoch"] == 3
+
+
+def after_first_call(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def call(*args):
+        monkeypatch.undo()
+        result = original(*args)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, call)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "loaded"), [(_manifest, "read", "new"), (_files, "read_tensors", "old")]
+)
+def test_a_load_survives_another_jobs_save(tmp_path, monkeypatch, owner, name, loaded):
+    writer, reader = trained(2), Cluster.local()
+    writer.save(tmp_path, "old")
+    after_first_call(monkeypatch, owner, name, lambda: writer.save(tmp_path, "new"))
+    assert reader.load(tmp_path) == loaded
+    assert_same_tables(reader, contents(writer))
+    writer.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_save_during_another_jobs_is_refused(tmp_path, monkeypatch):
+    def intrude():
+        with pytest.raises(CheckpointError, match="another job is saving"):
+            Cluster.local().save(tmp_path, "second")
+
+    after_first_call(monkeypatch, _files, "write_synced", intrude)
+    trained(2).save(tmp_path, "first")
+    assert Cluster.local().load(tmp_path) == "first"

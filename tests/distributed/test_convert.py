@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import onnxruntime
 import pytest
 import torch
 from support import assert_near
@@ -181,6 +182,8 @@ def test_a_replaced_table_keeps_its_bounds():
     for bad in (1500, -1):
         with pytest.raises(IndexError, match=f"'each'.*id {bad} is out of range .* 1500 rows"):
             model.each(torch.tensor([3, bad]))
+    with pytest.raises(IndexError, match=f"id {2**63 + 3} is out of range"):
+        model.each(torch.tensor([3, 2**63 + 3], dtype=torch.uint64))
     with pytest.raises(IndexError, match=r"'item_shared_embedding'.*id 2000"):
         model.context(BATCH | {"item": [[1], [2], [2000]]})
 
@@ -245,3 +248,45 @@ def test_a_checkpoint_wins_over_a_fresh_model(tmp_path, load_first):
         shard_embeddings(fresh, other)
     fresh.load_state_dict(dense)
     assert torch.equal(fresh(), model())
+
+
+@pytest.mark.parametrize("kind", ["layers", "columns"])
+def test_sharding_walks_the_model_a_fixed_number_of_times(monkeypatch, kind):
+    def visits(tables):
+        sources = [columns.categorical_column_with_identity(f"k{i}", 2) for i in range(tables)]
+        model = nn.ModuleList(nn.Embedding(2, 1) for _ in sources)
+        if kind == "columns":
+            model = columns.DenseFeatures([columns.embedding_column(each, 1) for each in sources])
+        calls.clear()
+        shard_embeddings(model, Cluster.local(), min_rows=0)
+        return len(calls)
+
+    calls, walk = [], nn.Module.named_modules
+    monkeypatch.setattr(
+        nn.Module, "named_modules", lambda *args, **kw: calls.append(0) or walk(*args, **kw)
+    )
+    assert visits(40) <= 4 * visits(10)
+
+
+def test_a_frozen_table_exports_to_onnx_with_the_rows_of_unseen_ids():
+    class Both(nn.ModuleDict):
+        def forward(self, ids):
+            return self["each"](ids), self["bags"](ids)
+
+    cluster = Cluster.local()
+    model = Both(
+        {
+            "each": cluster.embedding("a", 3),
+            "bags": cluster.embedding_bag("a", 3, "sum", padding_idx=-1),
+        }
+    )
+    known = torch.tensor([[-(2**63), -1, 5, 2**40, 2**62 + 1, 2**62 + 2, 2**63 - 1]])
+    model["each"].table.write(known[0], torch.randn(7, 3))
+    to_local(model).eval()
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.onnx.export(model, (known.repeat(2, 1),), dynamic_shapes=shapes, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    ids = torch.cat([known, known + 1, known - 1, torch.randint(-(2**63), 2**63 - 1, (9, 7))])
+    each, bags = map(torch.from_numpy, session.run(None, {"ids": ids.numpy()}))
+    assert torch.equal(each, model(ids)[0])
+    assert_near(bags, model(ids)[1])

@@ -4,10 +4,12 @@ import json
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import rank_programs as programs
 import torch
+import torch.distributed as dist
 from ranks import PATIENCE, launch, succeeded
 from torch.testing import assert_close
 
@@ -121,6 +123,20 @@ def test_bytes_follow_the_distinct_ids(assorted):
 
 def test_tables_of_different_dtypes_share_a_message(assorted):
     assert_close(assorted[1], programs.mixed_dtypes(Cluster.local()))
+
+
+def test_threads_of_each_trainer_get_the_right_rows(assorted):
+    assert assorted[0][2]
+
+
+def test_the_timeout_of_the_process_group_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), timedelta(minutes=30), 1, 0)
+    try:
+        with Cluster.from_process_group() as cluster:
+            assert cluster._engine._timeout == 1800
+    finally:
+        dist.destroy_process_group()
 
 
 SCRIPT = """

@@ -2,7 +2,10 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +14,7 @@ from support import assert_near
 
 import padless
 from padless import Ragged
-from padless.distributed import Cluster, ClusterError, _ids
+from padless.distributed import Cluster, ClusterError, _ids, _store
 from padless.distributed._memory import Growable
 
 EXTREMES = [0, -1, 5, 2**40 + 5, 2**63 - 1, -(2**63)]
@@ -262,14 +265,19 @@ def test_lockstep_alone_yields_the_batches():
         (lambda c: c.embedding("b", 2, lr=-1), ValueError, "lr must be at least 0"),
         (lambda c: c.embedding("b", 2, dtype=torch.int8), TypeError, "dtype .* torch.int8"),
         (lambda c: c.embedding("b", 2, init_std=float("nan")), ValueError, "init_std .* nan"),
-        (lambda c: c.embedding("b", 2, padding_idx=2**63), ValueError, "padding_idx must be"),
+        (lambda c: c.embedding("b", 2, padding_idx=2**64), ValueError, "padding_idx must be"),
         (lambda c: c.embedding_bag("b", 2, "median"), ValueError, "mode .* 'median'"),
         (lambda c: c.embedding_bag("b", 2, max_norm=-1), ValueError, "max_norm .* -1"),
         (lambda c: c.embedding("a", 3), ValueError, "exists as dim 2.* not dim 3"),
         (lambda c: c.embedding("a", 2, lr=5), ValueError, "'a' is already declared"),
-        (lambda c: c.embedding("a", 2)(torch.ones(2)), TypeError, "int64, got torch.float32"),
+        (lambda c: c.embedding("a", 2)(torch.ones(2)), TypeError, "integers, got torch.float32"),
         (lambda c: c.embedding("a", 2)([1]), TypeError, "got list"),
         (lambda c: c.tables["a"].write([4, 4], torch.ones(2, 2)), ValueError, "4 is repeated"),
+        (lambda c: c.tables["a"].read([1, 2**64]), ValueError, "got 18446744073709551616"),
+        (lambda c: c.tables["a"].read([1.0]), TypeError, "got 1.0"),
+        (lambda c: c.tables["a"].read([Decimal("1.5")]), TypeError, "1.5"),
+        (lambda c: c.tables["a"].read(np.ma.array([1], mask=True)), ValueError, "masked"),
+        (lambda c: c.embedding("a", 2)(torch.tensor([True])), TypeError, "got torch.bool"),
         (lambda c: c.tables["a"].write([4], torch.ones(2)), ValueError, r"shape \[1, 2\]"),
         (lambda c: c.tables["a"].read([4], "exp_avg"), ValueError, "'weight', 'sum'"),
         (lambda c: setattr(c.tables["a"], "lr", "fast"), TypeError, "lr must be a number"),
@@ -301,3 +309,52 @@ def test_requires_grad_freezes_a_layer_and_thaws_it():
     layer, ids = Cluster.local().embedding("item", 1), torch.tensor([3])
     assert not layer.requires_grad_(False)(ids).requires_grad
     assert layer.requires_grad_()(ids).requires_grad
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "uint64"])
+def test_ids_of_any_integer_type_reach_the_same_rows(dtype):
+    ids = np.array([np.iinfo(dtype).min, 7, np.iinfo(dtype).max], dtype)
+    keys = ids.astype(np.int64)
+    cluster = Cluster.local(2)
+    each, bags = cluster.embedding("item", 2), cluster.embedding_bag("item", 2, "sum")
+    expected = each.table.read(keys)
+    assert len(expected.unique(dim=0)) == 3
+    assert torch.equal(each(torch.from_numpy(ids)), expected)
+    assert torch.equal(bags(torch.from_numpy(ids), torch.arange(3)), expected)
+    for same in (ids, ids.tolist(), list(ids), [Decimal(each) for each in ids.tolist()]):
+        assert torch.equal(each.table.read(same), expected)
+    assert each.table.ids().tolist() == sorted(keys)
+
+
+def test_the_largest_uint64_can_be_the_padding():
+    layer = Cluster.local().embedding_bag("item", 2, "mean", padding_idx=2**64 - 1)
+    ids = torch.tensor([[2**64 - 1, 5]], dtype=torch.uint64)
+    assert torch.equal(layer(ids), layer.table.read([5]))
+
+
+def test_threads_that_look_up_step_and_save_lose_nothing(tmp_path):
+    cluster, ids = Cluster.local(2), torch.arange(100_000)
+    layer = cluster.embedding("a", 4, init_std=0, optimizer="sgd", lr=1)
+
+    def work(thread):
+        for some in ids.split(2500)[thread::4]:
+            rows = layer(some)
+            assert not rows.any()
+            (rows * some[:, None]).sum().backward()
+            cluster.step()
+        cluster.save(tmp_path)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    cluster.load(tmp_path)
+    assert cluster.steps == 40
+    assert torch.equal(layer.table.read(ids), -ids[:, None].expand(-1, 4).float())
+
+
+def test_a_signal_handler_cannot_save_half_a_step(tmp_path, monkeypatch):
+    cluster = Cluster.local()
+    cluster.embedding("a", 2)(torch.arange(3)).sum().backward()
+    monkeypatch.setattr(_store, "update_rows", lambda *_, **__: cluster.save(tmp_path))
+    with pytest.raises(RuntimeError, match="in the middle of another call"):
+        cluster.step()
+    assert not (tmp_path / "manifest.json").exists()

@@ -1,13 +1,12 @@
-"""Saving and loading, as the trainers conduct them. Either all of one happens, or none of it."""
+"""The trainers' side of saving and loading. Both are atomic."""
 
-import secrets
-import shutil
+import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from padless.distributed import _extra, _files, _manifest
+from padless.distributed import _directory, _extra, _files, _manifest
 from padless.distributed._engine import Engine
 from padless.distributed._errors import CheckpointError
 from padless.distributed._ids import bucket_range
@@ -15,57 +14,95 @@ from padless.distributed._manifest import Manifest
 from padless.distributed._spec import Spec
 from padless.distributed._wire import Message
 
+_LOAD_ATTEMPTS = 20  # each of which another job's save overtook
+
 
 def save(engine: Engine, path: Path, step: int, specs: Sequence[Spec], extra: Any) -> None:
     """Write a new folder beside the last one, and then switch the manifest over to it."""
     leads = engine.rank == 0
-    folder = path / engine.gather(f"save to {path}", lambda: leads and _new_folder(path, step))[0]
-    try:
-        extras = _write_extra(engine, folder, extra)
-        tables: list[Manifest] = []
-        for spec in specs:
-            steps = engine.ask({"op": "count", "table": spec.name})[0].data["steps"]
-            tables.append(spec._asdict() | {"steps": steps, "files": []})
-        engine.ask({"op": "save", "folder": str(folder), "tables": [spec.name for spec in specs]})
-        for number, entry in _finish_job(engine, adopt=False):
-            tables[number]["files"].append(entry)
-        contents = {"step": step, "folder": folder.name, "extra": extras, "tables": tables}
-        engine.gather("save", lambda: _commit(path, contents) if leads else None)
-    except Exception:
-        if leads and folder.name.encode() not in _manifest_bytes(path):
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
+    with ExitStack() as locks:
+        names = engine.gather(
+            f"save to {path}", lambda: leads and _directory.new_folder(path, step, locks)
+        )
+        folder = path / names[0]
+        try:
+            extras = _write_extra(engine, folder, extra)
+            tables = _write_tables(engine, folder, specs)
+            contents = {"step": step, "folder": folder.name, "extra": extras, "tables": tables}
+            engine.gather("save", lambda: _commit(path, contents) if leads else None)
+        except Exception:
+            if leads and folder.name.encode() not in _directory.manifest_bytes(path):
+                _directory.remove(folder)
+            raise
 
 
 def load(engine: Engine, path: Path, live: Mapping[str, Spec]) -> tuple[int, list[Spec], Any]:
-    """The step, the tables and the extra state. Shards adopt the rows once all have read theirs."""
+    """The step, the tables and the extra state. It starts again if a save overtakes it."""
+
+    def versions() -> list[str]:
+        return engine.gather(f"load from {path}", lambda: _version(path))
+
+    for _ in range(_LOAD_ATTEMPTS):
+        before = versions()
+        try:
+            with ExitStack() as locks:
+                return _load(engine, path, live, locks)
+        except CheckpointError:
+            if versions() == before:
+                raise
+    raise CheckpointError(f"{path} was replaced by another job during {_LOAD_ATTEMPTS} loads.")
+
+
+def _version(path: Path) -> str:
+    with suppress(OSError):
+        return hashlib.sha256(_directory.manifest_bytes(path)).hexdigest()
+    return ""
+
+
+def _load(
+    engine: Engine, path: Path, live: Mapping[str, Spec], locks: ExitStack
+) -> tuple[int, list[Spec], Any]:
+    """The shards switch to the new rows only once all of them have read theirs."""
     held: dict[str, Any] = {}
 
-    def read() -> str:
-        manifest = held["manifest"] = _manifest.read(path)
+    def read() -> str | None:
+        try:
+            manifest = held["manifest"] = _manifest.read(path)
+        except FileNotFoundError:
+            held["absent"] = _directory.no_manifest(path)
+            if isinstance(held["absent"], CheckpointError):
+                raise held["absent"] from None
+            return None
         held["specs"] = _fitting_specs(path, manifest, live)
         if engine.rank == 0:
+            locks.enter_context(_directory.locked(path / manifest["folder"], exclusive=False))
             _check_present(path, manifest)
         held["extra"] = _read_extra(engine, path / manifest["folder"], manifest["extra"])
         return manifest["sha256"]
 
-    def found() -> str | None:
-        with suppress(FileNotFoundError):
-            return read()
-        return None
-
     # To a caller FileNotFoundError means "start afresh", so it needs every trainer to agree.
-    checksums = engine.gather(f"load from {path}", found)
+    checksums = engine.gather("load", read)
     if len(set(checksums)) > 1:
         raise CheckpointError(f"{path / _manifest.NAME} is not the same file on every trainer.")
     if checksums[0] is None:
-        raise _manifest.not_found(path)
+        raise held["absent"]
     manifest = held["manifest"]
     requests = [Message(_share(manifest, shard, engine.shards)) for shard in range(engine.shards)]
     call = {"op": "load", "folder": str(path / manifest["folder"])}
     engine.ask(call, requests if engine.rank == 0 else None)
     _finish_job(engine, adopt=True)
     return manifest["step"], held["specs"], held["extra"]
+
+
+def _write_tables(engine: Engine, folder: Path, specs: Sequence[Spec]) -> list[Manifest]:
+    tables: list[Manifest] = []
+    for spec in specs:
+        steps = engine.ask({"op": "count", "table": spec.name})[0].data["steps"]
+        tables.append(spec._asdict() | {"steps": steps, "files": []})
+    engine.ask({"op": "save", "folder": str(folder), "tables": [spec.name for spec in specs]})
+    for number, entry in _finish_job(engine, adopt=False):
+        tables[number]["files"].append(entry)
+    return tables
 
 
 def _finish_job(engine: Engine, adopt: bool) -> list[Any]:
@@ -82,23 +119,6 @@ def _finish_job(engine: Engine, adopt: bool) -> list[Any]:
         if not engine.ended:
             engine.ask({"op": "finish", "adopt": adopt and done})
     return [result for so_far in results for result in so_far]
-
-
-def _manifest_bytes(path: Path) -> bytes:
-    file = path / _manifest.NAME
-    return file.read_bytes() if file.exists() else b""
-
-
-def _new_folder(path: Path, step: int) -> str:
-    if (old := _manifest_bytes(path)) and _manifest.FORMAT.encode() not in old:
-        file = path / _manifest.NAME
-        raise CheckpointError(f"save: {file} is not a checkpoint's. Move it, or save elsewhere.")
-    path.mkdir(parents=True, exist_ok=True)
-    _files.sync_folder(path.parent)
-    _remove_unused(path)
-    name = f"step-{step}-{secrets.token_hex(8)}"
-    (path / name).mkdir()
-    return name
 
 
 def _write_extra(engine: Engine, folder: Path, extra: Any) -> list[_files.Entry | None]:
@@ -134,22 +154,13 @@ def _read_extra(engine: Engine, folder: Path, entries: Sequence[_files.Entry | N
 def _commit(path: Path, contents: Manifest) -> None:
     _check_present(path, contents)
     _manifest.commit(path, contents)
-    _remove_unused(path)
+    _directory.remove_unused(path)
 
 
 def _check_present(path: Path, manifest: Manifest) -> None:
     entries = [entry for table in manifest["tables"] for entry in table["files"]]
     for entry in filter(None, [*manifest["extra"], *entries]):
         _files.check_present(path / manifest["folder"], entry)
-
-
-def _remove_unused(path: Path) -> None:
-    """Remove the folders of older and of unfinished saves, if the manifest says which they are."""
-    with suppress(CheckpointError, OSError):
-        used = _manifest.read(path)["folder"]
-        for folder in path.iterdir():
-            if folder.name != used and _manifest.FOLDER.fullmatch(folder.name):
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _fitting_specs(path: Path, manifest: Manifest, live: Mapping[str, Spec]) -> list[Spec]:

@@ -14,21 +14,21 @@ import torch
 from padless import columns
 from padless.distributed import _checkpoint, _groups
 from padless.distributed._columns import TableColumn, sharded_column
-from padless.distributed._engine import Engine, GroupEngine, LocalEngine
-from padless.distributed._ids import BUCKETS
+from padless.distributed._engine import Engine, GroupEngine, LocalEngine, serialized
+from padless.distributed._ids import BUCKETS, as_keys
 from padless.distributed._layers import ShardedEmbedding, ShardedEmbeddingBag
 from padless.distributed._spec import Spec, check_amount, check_count, check_name, revised_spec
 from padless.distributed._table import ShardedTable, push
 from padless.ops.lookup._arguments import mode_number, norm_limit
 
 Batch = TypeVar("Batch")
-_INT64 = (-(2**63), 2**63 - 1)
 
 
 class Cluster:
     """Embedding tables, partitioned over shards. Make one with `local` or `from_process_group`.
 
     Methods and lookups are collective: every trainer must make the same calls in the same order.
+    Threads may share a cluster, whose calls then run one at a time.
 
     Attributes:
         trainer_group: The trainers' process group, for DDP. None on a server or a local cluster.
@@ -75,7 +75,7 @@ class Cluster:
         Args:
             servers: The last so many ranks hold the shards. With 0, every rank trains and has one.
             timeout: The longest that a rank waits for another, in seconds. An idle server is
-                waiting too. By default that of the process group if one was set, or else 300.
+                waiting too. By default, that of the process group.
             trainer_backend: The back end of `trainer_group`; by default, the process group's.
             shared_memory: Whether rows skip the sockets when every rank is on one Linux host.
         """
@@ -123,6 +123,7 @@ class Cluster:
             raise RuntimeError(f"serve: rank {self.rank} is a trainer. Test cluster.is_server.")
         self._engine.serve()
 
+    @serialized
     def embedding(
         self,
         name: str,
@@ -132,7 +133,7 @@ class Cluster:
         max_norm: float | None = None,
         **options: Any,
     ) -> ShardedEmbedding:
-        """A layer that gives each id its row. Any int64 is an id.
+        """A layer that gives each id its row. Any integer of up to 64 bits is an id.
 
         Args:
             name: The table's. Layers that give the same one share the table.
@@ -149,6 +150,7 @@ class Cluster:
             table.write([padding_idx], torch.zeros(1, dim, device="cpu"))
         return ShardedEmbedding(table, table.dtype, padding_idx, max_norm)
 
+    @serialized
     def embedding_bag(
         self,
         name: str,
@@ -209,6 +211,7 @@ class Cluster:
         )
         return self._columns("Cluster.shared_embeddings", natives, options)
 
+    @serialized
     def step(self, scale: float = 1.0) -> None:
         """Update the tables with the gradients since the last step, averaged over the trainers.
 
@@ -218,6 +221,7 @@ class Cluster:
         push(self._engine, list(self._tables.values()), check_amount("step", "scale", scale))
         self.steps += 1
 
+    @serialized
     def zero_grad(self) -> None:
         """Drop this trainer's gradients since the last step. `step` does that too."""
         for table in self._tables.values():
@@ -236,6 +240,7 @@ class Cluster:
         """Wait for the other trainers. Like any call, it restarts the servers' timeout."""
         self._engine.gather("barrier", lambda: None)
 
+    @serialized
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Replace the checkpoint in a directory, atomically. If this fails, the old one is whole.
 
@@ -247,6 +252,7 @@ class Cluster:
         specs = [table._spec for table in self._tables.values()]
         _checkpoint.save(self._engine, Path(path).absolute(), self.steps, specs, extra)
 
+    @serialized
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Restore every table of a checkpoint, with its optimizer's state and options.
 
@@ -256,8 +262,8 @@ class Cluster:
 
         Raises:
             FileNotFoundError: If nothing has been saved there.
-            CheckpointError: If a file is damaged, missing or foreign, or does not fit the tables
-                that are declared. Those are then as they were.
+            CheckpointError: If a file, the manifest included, is damaged, missing or foreign, or
+                does not fit the declared tables. Those are then as they were.
         """
         live = {name: table._spec for name, table in self._tables.items()}
         self.steps, specs, extra = _checkpoint.load(self._engine, Path(path).absolute(), live)
@@ -266,6 +272,7 @@ class Cluster:
         self.zero_grad()
         return extra
 
+    @serialized
     def close(self) -> None:
         """Free the tables, and let the servers return. A normal exit does this too."""
         self._engine.close()
@@ -273,6 +280,7 @@ class Cluster:
     def __enter__(self) -> "Cluster":
         return self
 
+    @serialized
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is not None:  # the other trainers are elsewhere, and must not be waited for
             self._engine.ended = self._engine.ended or "it was closed by an error."
@@ -302,6 +310,7 @@ class Cluster:
         table._spec = spec
         return table
 
+    @serialized
     def _columns(
         self, op: str, natives: Sequence[columns.EmbeddingColumn], options: Mapping[str, Any]
     ) -> list[TableColumn]:
@@ -312,10 +321,13 @@ class Cluster:
 
 def _check_lookup(op: str, padding_idx: int | None, max_norm: float | None) -> int | None:
     norm_limit(op, max_norm)
-    return None if padding_idx is None else check_count(op, "padding_idx", padding_idx, *_INT64)
+    if padding_idx is None:
+        return None
+    return int(as_keys(op, check_count(op, "padding_idx", padding_idx, -(2**63), 2**64 - 1)))
 
 
 def _close_at_exit(engine: Engine, process: int) -> None:
     # After an uncaught exception, leaving at once is what tells the other ranks.
     if os.getpid() == process and not hasattr(sys, "last_value"):
-        engine.close()
+        with engine.lock:
+            engine.close()

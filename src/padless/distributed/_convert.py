@@ -17,6 +17,7 @@ from padless.distributed._columns import (
     ShardedEmbeddingColumn,
     sharded_column,
 )
+from padless.distributed._engine import serialized
 from padless.distributed._frozen import FrozenTable
 from padless.distributed._spec import check_count
 from padless.distributed._table import ShardedTable, chunk_rows, read_in_chunks
@@ -82,22 +83,7 @@ def shard_embeddings(
     if any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules()):
         raise ValueError(f"{op}: shard the model before wrapping it in DistributedDataParallel.")
     groups = _shardable(model, check_count(op, "min_rows", min_rows, 0, 2**63))
-    specs = []
-    for (name, weight, *_), *_ in groups:
-        if prefix + name in cluster._declared:
-            raise ValueError(
-                f"{op}: the cluster has a table {prefix + name!r} already. To keep two models "
-                "apart, give each a prefix."
-            )
-        settings = {"dtype": weight.dtype} | options
-        specs.append(cluster._spec_for(op, prefix + name, weight.shape[1], settings))
-
-    tables = []
-    for spec, uses in zip(specs, groups, strict=True):
-        is_loaded = spec.name in cluster.tables
-        tables.append(cluster._declare(spec))
-        if not is_loaded:
-            _upload(cluster, tables[-1], uses)
+    tables = _create_tables(cluster, groups, prefix, options)
 
     swaps: dict[Any, dict[str, Any]] = {}
     for table, uses in zip(tables, groups, strict=True):
@@ -197,12 +183,19 @@ def _shardable(model: nn.Module, min_rows: int) -> list[list[Use]]:
     for use in _uses(model):
         if use.weight.shape[0] >= min_rows:
             groups.setdefault(use.weight, []).append(use)
+    # A feature layer's tables are parameters of modules inside it, which are not other owners.
+    layers = {use.layer for uses in groups.values() for use in uses}
+    parts = {layer: set(layer.modules()) for layer in layers}
+    owners: dict[Tensor, list[tuple[str, nn.Module]]] = {}
+    for path, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(parameter, []).append((path, module))
     chosen = []
     for weight, uses in groups.items():
         obstacles = [use.obstacle for use in uses if use.obstacle]
-        known = {part for use in uses for part in use.layer.modules()}
-        for path, layer in model.named_modules():
-            if layer not in known and any(weight is own for own in layer.parameters(False)):
+        users = {use.layer for use in uses}
+        for path, owner in owners.get(weight, []):
+            if owner not in users and not any(owner in parts[layer] for layer in users):
                 obstacles.append(f"it is tied to {path or 'the model itself'!r}")
         if obstacles:
             message = f"shard_embeddings: {uses[0].name!r} stays local, because {obstacles[0]}."
@@ -210,6 +203,27 @@ def _shardable(model: nn.Module, min_rows: int) -> list[list[Use]]:
         else:
             chosen.append(uses)
     return chosen
+
+
+@serialized
+def _create_tables(
+    cluster: Cluster, groups: list[list[Use]], prefix: str, options: dict[str, Any]
+) -> list[ShardedTable]:
+    op, specs, tables = "shard_embeddings", [], []
+    for (name, weight, *_), *_ in groups:
+        if prefix + name in cluster._declared:
+            raise ValueError(
+                f"{op}: the cluster has a table {prefix + name!r} already. To keep two models "
+                "apart, give each a prefix."
+            )
+        settings = {"dtype": weight.dtype} | options
+        specs.append(cluster._spec_for(op, prefix + name, weight.shape[1], settings))
+    for spec, uses in zip(specs, groups, strict=True):
+        is_loaded = spec.name in cluster.tables
+        tables.append(cluster._declare(spec))
+        if not is_loaded:
+            _upload(cluster, tables[-1], uses)
+    return tables
 
 
 def _upload(cluster: Cluster, table: ShardedTable, uses: list[Use]) -> None:

@@ -4,32 +4,64 @@ A call is JSON that must be the same on every trainer, with a message for each s
 the messages of all trainers at once, in the order of their ranks, and answers each.
 """
 
+import functools
 import json
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from padless.distributed._errors import ClusterError, describe, revive
 from padless.distributed._shard import Call, Shard
 from padless.distributed._wire import Message, Wire
 
 CLOSE = {"op": "close"}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def serialized(function: Function) -> Function:
+    """Hold the lock of the first argument's `_engine` for the whole of each call."""
+
+    @functools.wraps(function)
+    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with owner._engine.lock:
+            return function(owner, *args, **kwargs)
+
+    return cast(Function, call)
 
 
 class Engine(ABC):
-    """Trainers are the first ranks, and the shards are on the last."""
+    """Trainers are the first ranks, and the shards are on the last.
+
+    Attributes:
+        lock: Held during a call, and by whatever must see no other thread's call between its own.
+    """
 
     rank, trainers, shards = 0, 1, 1
     wire: Wire | None = None
     ended: str | None = None  # why no more calls can be made
 
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._in_call = False
+
     def ask(self, call: Call, requests: Sequence[Message] | None = None) -> list[Message]:
         """Each shard's answer. An error on any shard is raised on every trainer."""
-        if self.ended:
-            raise ClusterError(f"The cluster cannot be used: {self.ended}")
-        return self._ask(call, requests or [Message()] * self.shards)
+        with self.lock:
+            if self._in_call:
+                raise RuntimeError(
+                    "The cluster was called in the middle of another call on the same thread. A "
+                    "signal handler should only set a flag for the training loop to test."
+                )
+            if self.ended:
+                raise ClusterError(f"The cluster cannot be used: {self.ended}")
+            try:
+                self._in_call = True
+                return self._ask(call, requests or [Message()] * self.shards)
+            finally:
+                self._in_call = False
 
     def gather(self, purpose: str, work: Callable[[], Any]) -> list[Any]:
         """Every trainer's result of `work()`, as JSON data. If one raises an error, all do."""
@@ -53,22 +85,24 @@ class Engine(ABC):
 
 class LocalEngine(Engine):
     def __init__(self, shards: int) -> None:
+        super().__init__()
         self.shards = shards
-        self._held = [Shard(number, shards) for number in range(shards)]
+        self._shards = [Shard(number, shards) for number in range(shards)]
 
     def _ask(self, call: Call, requests: Sequence[Message]) -> list[Message]:
-        pairs = zip(self._held, requests, strict=True)
+        pairs = zip(self._shards, requests, strict=True)
         return [shard.answer(call, [request])[0] for shard, request in pairs]
 
     def close(self) -> None:
         super().close()
-        self._held = []
+        self._shards = []
 
 
 class GroupEngine(Engine):
     wire: Wire
 
     def __init__(self, group: Any, servers: int, timeout: float) -> None:
+        super().__init__()
         self.wire, self._timeout, self._servers = Wire(group), timeout, servers
         self.rank, self.trainers = self.wire.rank, self.wire.size - servers
         self.shards = servers or self.trainers
@@ -77,13 +111,14 @@ class GroupEngine(Engine):
         self._shard = Shard(number, self.shards) if number >= 0 else None
 
     def connect(self, shared_memory: bool) -> None:
-        with self._explained("connect"):
-            self._agreed(self.wire.tell_all({"op": "connect", "servers": self._servers}))
+        with self._as_cluster_error("connect"):
+            self._agreed(self.wire.all_gather({"op": "connect", "servers": self._servers}))
             self.wire.share_memory(shared_memory)
 
     def serve(self) -> None:
-        while not self.ended:
-            self._take_turn({}, "serve")
+        with self.lock:
+            while not self.ended:
+                self._round_trip({}, "serve")
 
     def close(self) -> None:
         if self._servers and self.rank < self.trainers and not self.ended:
@@ -100,11 +135,11 @@ class GroupEngine(Engine):
         # Every rank is told the call, so that all of them find a disagreement at once.
         messages = [Message()] * self._first_shard + list(requests)
         outgoing = {rank: m._replace(data=[call, m.data]) for rank, m in enumerate(messages)}
-        answers = list(self._take_turn(outgoing, call["op"]).values())
+        answers = list(self._round_trip(outgoing, call["op"]).values())
         data = _results([answer.data for answer in answers])
         return [answer._replace(data=each) for answer, each in zip(answers, data, strict=True)]
 
-    def _take_turn(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
+    def _round_trip(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
         self.ended = f"a call to {doing} was interrupted."  # if so, the ranks are out of step
         requests = list(self._exchange(outgoing, doing).values())
         call = self._agreed([request.data[0] for request in requests])
@@ -131,17 +166,18 @@ class GroupEngine(Engine):
                 self.ended = (
                     f"the trainers' calls disagree. Rank 0 made {json.dumps(calls[0]):.1000}, but "
                     f"rank {rank} made {json.dumps(call):.1000}. Every trainer must make the same "
-                    "calls in the same order, with empty input if it has none."
+                    "calls in the same order, even from several threads, with empty input if it "
+                    "has none."
                 )
                 raise ClusterError(f"Rank {self.rank} found that {self.ended}")
         return calls[0]
 
     def _exchange(self, outgoing: Mapping[int, Message], doing: str) -> dict[int, Message]:
-        with self._explained(doing):
+        with self._as_cluster_error(doing):
             return self.wire.exchange(outgoing)
 
     @contextmanager
-    def _explained(self, doing: str) -> Iterator[None]:
+    def _as_cluster_error(self, doing: str) -> Iterator[None]:
         start = time.monotonic()
         try:
             yield

@@ -1,4 +1,4 @@
-"""From ids to a small ordinary table of just their rows, on which the usual kernels then run."""
+"""Fetching a batch's rows into a small local table, on which the ordinary lookup kernels run."""
 
 import functools
 import sys
@@ -11,10 +11,9 @@ from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 from padless.distributed._frozen import FrozenTable
-from padless.distributed._ids import Route, route
+from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._spec import WEIGHT
 from padless.distributed._table import ShardedTable, pull
-from padless.ops.lookup._arguments import as_ids
 from padless.ragged import Ragged
 
 Table = ShardedTable | FrozenTable
@@ -105,7 +104,7 @@ def _from_shards(wanted: Sequence[Wanted], training: bool, dtype: torch.dtype) -
 
 
 class _Tracked(torch.autograd.Function):
-    """Hands the gradient of fetched rows to their table. The anchor puts it in the graph."""
+    """Passes fetched rows' gradient to their table. Its first input only makes autograd call it."""
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, rows: list[Tensor], table: ShardedTable, routed: Route) -> Any:
@@ -124,13 +123,15 @@ def _flat_ids(wanted: Wanted) -> Tensor:
     ids = batch.flat_values if isinstance(batch, Ragged) else batch
     if not isinstance(ids, Tensor) or ids.layout != torch.strided:
         raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got {type(ids).__name__}.")
-    return as_ids(op, ids).long().flatten().contiguous()
+    return as_keys(op, ids).flatten().contiguous()
 
 
 def _check_range(wanted: Wanted, ids: Tensor) -> None:
     if wanted.limit is not None and ids.shape[0]:
         for extreme in map(int, ids.aminmax()):
             if not 0 <= extreme < wanted.limit:
+                if wanted.ids.dtype == torch.uint64:
+                    extreme %= 2**64
                 raise IndexError(
                     f"{wanted.op}: id {extreme} is out of range for a table of {wanted.limit} rows."
                 )

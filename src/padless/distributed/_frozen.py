@@ -33,11 +33,23 @@ class FrozenTable(nn.Module):
         """The `[N, dim]` rows of `[N]` int64 ids."""
         if self.ids.shape[0] == 0:
             return self._initial(ids)
-        places = torch.searchsorted(self.ids, ids).clamp_max(self.ids.shape[0] - 1)
-        rows, unknown = self.weight.index_select(0, places), self.ids[places] != ids
+        places = self._search(ids)
+        rows, unknown = self.weight.index_select(0, places), self.ids.index_select(0, places) != ids
         if torch.compiler.is_compiling() or not ids.is_cpu:  # no size may depend on the ids
             return torch.where(unknown[:, None], self._initial(ids), rows)
         return rows.index_put_((unknown,), self._initial(ids[unknown]))
+
+    def _search(self, ids: Tensor) -> Tensor:
+        """The position of each id in `self.ids`, or some other position if it is not there."""
+        size = self.ids.shape[0]
+        if not torch.compiler.is_exporting():
+            return torch.searchsorted(self.ids, ids).clamp_max(size - 1)
+        places = torch.zeros_like(ids)  # ONNX has no searchsorted, so unroll a binary search
+        while size > 1:
+            middle = places + size // 2
+            places = torch.where(self.ids.index_select(0, middle) <= ids, middle, places)
+            size -= size // 2
+        return places
 
     def _initial(self, ids: Tensor) -> Tensor:
         return initial_rows(ids, self.dim, self.seed, self.init_std, self.weight.dtype)

@@ -8,8 +8,6 @@ import torch.distributed as dist
 from padless.distributed._engine import GroupEngine
 from padless.distributed._spec import check_amount, check_count
 
-DEFAULT_TIMEOUT = timedelta(minutes=5)
-
 
 def connect(
     servers: int,
@@ -40,11 +38,8 @@ def connect(
 
 
 def _inherited_timeout() -> timedelta:
-    """The default group's, unless it was left at torch's 30 or 10 minutes."""
     world: Any = dist.group.WORLD
     try:
-        timeout = world._get_backend(world._device_types[0]).options._timeout
+        return world._get_backend(world._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):  # torch has no public way to ask
-        return DEFAULT_TIMEOUT
-    unset = (dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout)
-    return DEFAULT_TIMEOUT if timeout in unset else timeout
+        return dist.constants.default_pg_timeout

@@ -4,14 +4,18 @@ Checkpoints depend on these definitions. csrc/id_index.cpp computes the same, bi
 """
 
 import math
-from typing import NamedTuple
+from decimal import Decimal
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from padless._backend import native
+from padless.distributed._spec import check_count
 
 BUCKETS = 2**16
+_INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # SplitMix64's constants, as int64s.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -25,6 +29,32 @@ class Route(NamedTuple):
     distinct: Tensor
     positions: Tensor
     sizes: list[int]
+
+
+def as_keys(op: str, ids: Any) -> Tensor:
+    """Integers of any type as int64. One of 2^63 or more keeps its 64 bits, and so is negative."""
+    if not isinstance(ids, Tensor):
+        # NumPy would round a list that has both small numbers and large ones to floats.
+        array = np.asarray(ids, None if hasattr(ids, "__array__") else object)
+        if array.dtype.kind not in "iu":
+            bits = [_bits(op, each) for each in array.flat]
+            array = np.array(bits, np.uint64).reshape(array.shape)
+        elif np.ma.is_masked(ids):
+            raise ValueError(f"{op}: ids must not be masked.")
+        return torch.from_numpy(array.astype(np.int64))
+    if ids.dtype == torch.uint64:
+        return ids.view(torch.int64)
+    if ids.dtype not in _INTEGERS and ids.numel():  # empty lists make a tensor of floats
+        raise TypeError(f"{op}: ids must be integers, got {ids.dtype}.")
+    return ids.long()
+
+
+def _bits(op: str, id_: Any) -> int:
+    if isinstance(id_, Decimal) and id_.is_finite() and id_ == int(id_):
+        id_ = int(id_)
+    if isinstance(id_, Tensor) and id_.dim() == 0:
+        id_ = id_.item()
+    return check_count(op, "each id", id_, -(2**63), 2**64 - 1) % 2**64
 
 
 def route(ids: Tensor, shards: int) -> Route:

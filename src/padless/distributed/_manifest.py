@@ -1,6 +1,5 @@
 """The manifest, which names every file of a checkpoint. Renaming it into place commits a save."""
 
-import errno
 import hashlib
 import json
 import re
@@ -24,6 +23,7 @@ Manifest = dict[str, Any]
 def commit(path: Path, contents: Manifest) -> None:
     manifest = {"format": FORMAT, "version": VERSION} | contents
     text = json.dumps(manifest | {"sha256": checksum(manifest)}, indent=1)
+    _check(json.loads(text))  # never replace a checkpoint with one that would be refused
     folder = path / contents["folder"]
     write_synced(folder / NAME, f"{text}\n".encode())
     sync_folder(folder)
@@ -40,12 +40,12 @@ def checksum(manifest: Manifest) -> str:
 
 
 def read(path: Path) -> Manifest:
-    """The checked manifest. FileNotFoundError means that nothing has been committed."""
+    """The checked manifest, or FileNotFoundError."""
     file = path / NAME
     try:
         manifest = json.loads(file.read_bytes())
     except FileNotFoundError:
-        raise not_found(path) from None
+        raise
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{file} is damaged, or not a checkpoint's: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -62,10 +62,6 @@ def read(path: Path) -> Manifest:
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise CheckpointError(f"{file} is damaged: {type(error).__name__}: {error}") from None
     return manifest
-
-
-def not_found(path: Path) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, "No checkpoint has been saved", str(path / NAME))
 
 
 def _check(manifest: Manifest) -> None:

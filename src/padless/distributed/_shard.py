@@ -51,17 +51,17 @@ class Shard:
         return Message(ids=[self._stores[call["table"]].ids[call["start"] : call["stop"]].clone()])
 
     def _on_lookup(self, call: Call, requests: Requests) -> list[Message]:
-        rooms: list[list[Tensor]] = [[] for _ in requests]
+        outputs: list[list[Tensor]] = [[] for _ in requests]
         for place, (name, create) in enumerate(call["tables"]):
             store, ids = self._stores[name], [request.ids[place] for request in requests]
             row_shape, dtype = store.parts[call["part"]]
             sizes = [each.shape[0] for each in ids]
-            offered = requests[0].room
+            offered = requests[0].out
             out = offered[place] if offered else recycled((sum(sizes), *row_shape), dtype)
             store.read(join(ids), create, call["part"], out)
-            for room, rows in zip(rooms, out.split(sizes), strict=True):
-                room.append(rows)
-        return [Message(rows=room) for room in rooms]
+            for its_outputs, rows in zip(outputs, out.split(sizes), strict=True):
+                its_outputs.append(rows)
+        return [Message(rows=rows) for rows in outputs]
 
     def _on_write(self, call: Call, requests: Requests) -> None:
         for request in requests:

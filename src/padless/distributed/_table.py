@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from padless.distributed._engine import Engine
-from padless.distributed._ids import Route, route
+from padless.distributed._engine import Engine, serialized
+from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount, widened
 from padless.distributed._wire import Message
 from padless.ops._checks import check_choice, check_floats
 from padless.ops.lookup import sum_by_id
-from padless.ragged._checks import as_integers
 
 CHUNK_BYTES = 2**24  # of rows in one exchange, when a whole table is moved
 _MOST_PENDING = 16  # gradients of one table, before they are summed to save memory
@@ -62,6 +61,7 @@ class ShardedTable:
         return self._spec.options["lr"]
 
     @lr.setter
+    @serialized
     def lr(self, value: float) -> None:
         options = self._spec.options | {"lr": check_amount(repr(self), "lr", value)}
         self._spec = self._spec._replace(options=options)
@@ -71,6 +71,7 @@ class ShardedTable:
         answers = self._engine.ask({"op": "count", "table": self.name})
         return [answer.data["rows"] for answer in answers]
 
+    @serialized
     def ids(self) -> Tensor:
         """Every id that has a row, ascending."""
         pieces, most = [], max(CHUNK_BYTES // 8 // self._engine.shards, 1)
@@ -119,6 +120,7 @@ class ShardedTable:
             "call to_local(model) first."
         )
 
+    @serialized
     def _receive(self, routed: Route, grad: Tensor) -> None:
         """Keep the gradient of the rows that were fetched for `routed`, until the next step."""
         ids, _, sizes = routed
@@ -149,13 +151,13 @@ def pull(
     """The rows of each route's distinct ids, in one exchange with the tables' cluster."""
     engine = tables[0]._engine
     ids = [routed.distinct.split(routed.sizes) for routed in routes]
-    rooms = []
+    outputs = []
     if engine.wire is None:  # the shards can write straight to where the rows are wanted
         for table, (distinct, _, sizes) in zip(tables, routes, strict=True):
             row_shape, dtype = table._parts[part]
-            rooms.append(recycled((distinct.shape[0], *row_shape), dtype).split(sizes))
+            outputs.append(recycled((distinct.shape[0], *row_shape), dtype).split(sizes))
     requests = [
-        Message(ids=[each[shard] for each in ids], room=[each[shard] for each in rooms])
+        Message(ids=[each[shard] for each in ids], out=[each[shard] for each in outputs])
         for shard in range(engine.shards)
     ]
     wanted = [[table.name, creates] for table, creates in zip(tables, create, strict=True)]
@@ -182,6 +184,7 @@ def chunk_rows(table: ShardedTable) -> int:
     return CHUNK_BYTES // (table.dim * table.dtype.itemsize + 8) + 1
 
 
+@serialized
 def read_in_chunks(table: ShardedTable, ids: Tensor) -> Tensor:
     rows = torch.empty(ids.shape[0], table.dim, dtype=table.dtype, device="cpu")
     for some, out in zip(ids.split(chunk_rows(table)), rows.split(chunk_rows(table)), strict=True):
@@ -190,4 +193,7 @@ def read_in_chunks(table: ShardedTable, ids: Tensor) -> Tensor:
 
 
 def _host_ids(op: str, ids: Any) -> Tensor:
-    return as_integers(op, "ids", ids).to("cpu", torch.int64).contiguous()
+    keys = as_keys(op, ids)
+    if keys.dim() != 1:
+        raise ValueError(f"{op}: ids must be one-dimensional, got shape {list(keys.shape)}.")
+    return keys.cpu().contiguous()

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from padless.distributed import _outboxes
+from padless.distributed import _shared_memory
 from padless.distributed._errors import ClusterError
 from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, dtype_name
@@ -28,44 +28,44 @@ HEADER = np.dtype(
         ("text", "<i8"),  # its length, or 0 if there is no message
         ("sizes", "<i8", 2),  # in bytes, of what the second and the third call will bring
         ("busy", "<i4", 2),  # whether the sender has anything in those for any rank
-        ("start", "<i8"),  # of the rows in the sender's outbox, or -1 to have all use sockets
+        ("start", "<i8"),  # of the rows in the sender's buffer, or -1 to have all use sockets
         ("inline", f"S{INLINE}"),
     ]
 )
 
 
 class Message(NamedTuple):
-    """What one rank tells another.
+    """What one rank sends to another in an exchange.
 
     Attributes:
         data: Anything that JSON can hold.
         ids: Contiguous `[n]` int64 tensors on the host.
         rows: Contiguous floating-point tensors on the host.
-        room: Where the rows of the answer may be put. It does not travel.
+        out: Where the rows of the answer may be put. It does not travel.
     """
 
     data: Any = None
     ids: Sequence[Tensor] = ()
     rows: Sequence[Tensor] = ()
-    room: Sequence[Tensor] = ()
+    out: Sequence[Tensor] = ()
 
 
 class Wire:
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.bytes_sent = self.bytes_received = 0
-        self._outboxes: list[list[_outboxes.Outbox]] = []  # by rank
-        self._turn = 0
+        self._shared_buffers: list[list[_shared_memory.SharedBuffer]] = []  # by rank
+        self._current = 0
 
     def share_memory(self, wanted: bool) -> None:
-        """Pass rows through outboxes from now on, if every rank wants to and can reach them all."""
-        own, address = _outboxes.create() if wanted else ([], None)
-        found = [_outboxes.find(each) for each in self.tell_all(address)]
+        """Pass rows through buffers from now on, if every rank wants to and can reach them all."""
+        own, address = _shared_memory.create() if wanted else ([], None)
+        found = [_shared_memory.find(each) for each in self.all_gather(address)]
         found[self.rank] = own
-        if all(self.tell_all(all(found))):
-            self._outboxes = found
+        if all(self.all_gather(all(found))):
+            self._shared_buffers = found
 
-    def tell_all(self, data: Any) -> list[Any]:
+    def all_gather(self, data: Any) -> list[Any]:
         """Every rank's `data`."""
         messages = self.exchange(dict.fromkeys(range(self.size), Message(data)))
         return [message.data for message in messages.values()]
@@ -88,20 +88,26 @@ class Wire:
         headers["sizes"] = [[_size(h), _size(b)] for h, b in zip(heads, bodies, strict=True)]
         headers["busy"] = headers["sizes"].any(axis=0)
         ends = headers["sizes"][:, 1].cumsum()
-        headers["start"] = ends - headers["sizes"][:, 1] if self._post(bodies) else -1
+        headers["start"] = ends - headers["sizes"][:, 1] if self._write_shared(bodies) else -1
 
         width = [HEADER.itemsize] * self.size
-        theirs = self._swap([torch.from_numpy(headers.view(np.uint8))], width, width)
+        theirs = self._all_to_all([torch.from_numpy(headers.view(np.uint8))], width, width)
         received = theirs.numpy().view(HEADER)
-        for stranger in np.flatnonzero(received["protocol"] != PROTOCOL):
-            raise ClusterError(f"rank {stranger} runs another release of padless.")
+        for rank in np.flatnonzero(received["protocol"] != PROTOCOL):
+            raise ClusterError(f"rank {rank} runs another release of padless.")
         sent_sizes, sizes = headers["sizes"].T.tolist(), received["sizes"].T.tolist()
         any_head, any_body = received["busy"].sum(axis=0)
-        head = self._swap(_all_bytes(heads), sent_sizes[0], sizes[0]) if any_head else theirs[:0]
+        head = (
+            self._all_to_all(_all_bytes(heads), sent_sizes[0], sizes[0]) if any_head else theirs[:0]
+        )
         if any_body and received["start"].min() >= 0:
-            body = self._collect(received["start"].tolist(), sizes[1])
+            body = self._read_shared(received["start"].tolist(), sizes[1])
         else:
-            body = self._swap(_all_bytes(bodies), sent_sizes[1], sizes[1]) if any_body else head[:0]
+            body = (
+                self._all_to_all(_all_bytes(bodies), sent_sizes[1], sizes[1])
+                if any_body
+                else head[:0]
+            )
         self.bytes_sent += self._with_others(headers)
         self.bytes_received += self._with_others(received)
 
@@ -111,20 +117,20 @@ class Wire:
             for rank in np.flatnonzero(received["text"]).tolist()
         }
 
-    def _swap(self, pieces: list[Tensor], sent_sizes: list[int], sizes: list[int]) -> Tensor:
+    def _all_to_all(self, pieces: list[Tensor], sent_sizes: list[int], sizes: list[int]) -> Tensor:
         received = recycled([sum(sizes)], torch.uint8)
         sent = join(pieces) if pieces else received.new_empty(0)
         dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
         return received
 
-    def _post(self, bodies: Sequence[Sequence[Tensor]]) -> bool:
-        """Put rows in this rank's next outbox, and say whether that could be done."""
-        if not self._outboxes:
+    def _write_shared(self, bodies: Sequence[Sequence[Tensor]]) -> bool:
+        """Put rows in this rank's next buffer, and say whether that could be done."""
+        if not self._shared_buffers:
             return False
-        self._turn ^= 1
+        self._current ^= 1
         pieces = _all_bytes(bodies)
         try:
-            room = self._outboxes[self.rank][self._turn].make_room(_size(pieces))
+            room = self._shared_buffers[self.rank][self._current].reserve(_size(pieces))
         except OSError:  # a limit on the size of files holds for this one too
             return False
         for piece in pieces:
@@ -132,13 +138,13 @@ class Wire:
             room = room[len(piece) :]
         return True
 
-    def _collect(self, starts: list[int], sizes: list[int]) -> Tensor:
+    def _read_shared(self, starts: list[int], sizes: list[int]) -> Tensor:
         received = recycled([sum(sizes)], torch.uint8)
-        for outboxes, start, place in zip(
-            self._outboxes, starts, received.split(sizes), strict=True
+        for buffers, start, place in zip(
+            self._shared_buffers, starts, received.split(sizes), strict=True
         ):
             if len(place):
-                place.copy_(outboxes[self._turn].view(start, len(place)))
+                place.copy_(buffers[self._current].view(start, len(place)))
         return received
 
     def _with_others(self, headers: Any) -> int:
@@ -166,10 +172,10 @@ def _unpack(header: Any, head: Tensor, body: Tensor) -> Message:
     return Message(data, ids, rows)
 
 
-def _all_bytes(parcels: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    tensors = [tensor for parcel in parcels for tensor in parcel if tensor.numel()]
+def _all_bytes(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    tensors = [tensor for group in groups for tensor in group if tensor.numel()]
     return [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in tensors]
 
 
-def _size(parcel: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in parcel)
+def _size(group: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in group)

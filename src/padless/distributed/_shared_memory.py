@@ -1,6 +1,6 @@
 """Shared memory for the rows of a job that is on one host, where sockets would cost most of a step.
 
-A rank writes rows to its own outbox before it sends the headers, and the others copy them out once
+A rank writes rows to its own buffer before it sends the headers, and the others copy them out once
 they have those. It has two and uses them in turn: by the time it returns to one, every rank has
 sent the headers of the exchange between, and so has finished reading.
 """
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-class Outbox:
+class SharedBuffer:
     """A file in memory. It has no name on any file system, and ends with its last process."""
 
     def __init__(self, file: int | str) -> None:
@@ -28,7 +28,7 @@ class Outbox:
         if hasattr(self, "_file"):
             self._file.close()
 
-    def make_room(self, size: int) -> Tensor:
+    def reserve(self, size: int) -> Tensor:
         """For its owner: the first `size` bytes, to be written."""
         if size > self._data.shape[0]:
             self._file.truncate(2 * size)  # only what is written takes memory
@@ -42,23 +42,23 @@ class Outbox:
         return self._data[start : start + size]
 
 
-def create() -> tuple[list[Outbox], Any]:
-    """Two outboxes, and as JSON how to find them; or none, on a system without `memfd_create`."""
+def create() -> tuple[list[SharedBuffer], Any]:
+    """Two buffers, and as JSON how to find them; or none, on a system without `memfd_create`."""
     with suppress(AttributeError, OSError, TypeError):  # Windows has no CDLL(None)
         name = f"padless-{secrets.token_hex(16)}"
-        own = [Outbox(_memory_file(name)) for _ in range(2)]
-        return own, [name, os.getpid(), [outbox._file.fileno() for outbox in own]]
+        own = [SharedBuffer(_memory_file(name)) for _ in range(2)]
+        return own, [name, os.getpid(), [buffer._file.fileno() for buffer in own]]
     return [], None
 
 
-def find(address: Any) -> list[Outbox]:
-    """Another rank's outboxes, or none if it is on another host or in another container."""
+def find(address: Any) -> list[SharedBuffer]:
+    """Another rank's buffers, or none if it is on another host or in another container."""
     if address is not None:
         name, process, descriptors = address
         paths = [f"/proc/{process:d}/fd/{descriptor:d}" for descriptor in descriptors]
         with suppress(OSError):
             if all(os.readlink(path).startswith(f"/memfd:{name}") for path in paths):
-                return [Outbox(path) for path in paths]
+                return [SharedBuffer(path) for path in paths]
     return []
 
 
