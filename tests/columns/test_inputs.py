@@ -46,7 +46,7 @@ def forms(*values):
     np.array(WORDS, object),
     np.array([word or "" for word in WORDS]),
     np.array([(word or "").encode() for word in WORDS]),
-    np.array([word or "" for word in WORDS], np.dtypes.StringDType()),
+    np.array([word or "" for word in WORDS], "T" if hasattr(np.dtypes, "StringDType") else "U"),
     np.array(WORDS, object)[:, None],
     *(pd.Series(WORDS, [9, 7, 5, 3, 1], kind) for kind in ("object", "string", "str", "category")),
     pd.Categorical(WORDS, ["zz", "unused", "é", "b"]),
@@ -197,11 +197,18 @@ def test_a_bad_batch_is_refused():
             layer(batch)
 
 
-def test_the_kernel_hashes_every_length_as_farmhash_does(backend):
+@pytest.mark.parametrize("reference", [False, True])
+def test_every_length_is_hashed_as_farmhash_does(backend, reference, monkeypatch):
+    if reference:  # which also serves where the kernels did not load
+        monkeypatch.setenv("PADLESS_BACKEND", "reference")
     size, random = 2**63 - 1, np.random.default_rng(0)
     texts = [random.bytes(length) for length in [*range(270), 1023, 1024, 1025]]
     ids = fc.categorical_column_with_hash_bucket("a", size).ids({"a": [texts]})
     assert ids.values.tolist() == [farmhash.fingerprint64(text) % size for text in texts]
+    for values in (["é", "a" * 70], [0, -7, 2**63 - 1, -(2**63)]):
+        column = fc.categorical_column_with_hash_bucket("a", 1000, type(values[0]))
+        expected = [farmhash.fingerprint64(str(value)) % 1000 for value in values]
+        assert column.ids({"a": [values]}).values.tolist() == expected
 
 
 @given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1))))

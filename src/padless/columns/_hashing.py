@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import farmhash
 import numpy as np
 import pyarrow as pa
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from padless._backend import backend_for, native
 from padless.columns._feature import string_bounds
+from padless.columns._fingerprint import fingerprint64
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -32,10 +32,10 @@ def fingerprints(values: Any) -> Hashes:
 
 def _reference_fingerprints(values: Any) -> Hashes:
     if isinstance(values, Tensor):
-        values = pa.array(values.cpu().numpy()).cast(pa.large_string())
+        values = pa.array(values.cpu().numpy()).cast(pa.large_string()).cast(pa.large_binary())
     encoded = values.dictionary_encode()
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-    hashes = np.fromiter(map(farmhash.fingerprint64, distinct), np.uint64, len(distinct))
+    hashes = np.fromiter(map(fingerprint64, distinct), np.uint64, len(distinct))
     return hashes[encoded.indices.to_numpy()]
 
 
