@@ -15,6 +15,13 @@ if(NOT OpenMP_CXX_FOUND)
   message(WARNING "OpenMP was not found: padless's CPU kernels will use one thread.")
 endif()
 
+find_program(CCACHE ccache)
+if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  # Without this setting, ccache stores nothing that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 # The loop that sums a short bag ran 1.5x slower or faster with where the linker happened to put it.
 set_source_files_properties(csrc/lookup.cpp csrc/groups.cpp

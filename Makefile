@@ -1,9 +1,10 @@
 PYTHON ?= python3
+CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-integration test-triton test-sanitized test-install lint bench
+.PHONY: demo test test-integration test-triton test-sanitized test-install lint docs bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -46,10 +47,13 @@ lint: .venv/lint.installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+docs: .venv/docs.installed
+	$(BIN)/mkdocs build
+
 bench: .venv/bench.installed
 	$(BIN)/python -m padless.bench $(ARGS)
 
-.venv/tools: constraints.txt
+.venv/tools: $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
 	$(PIP) torch cmake ninja nanobind scikit-build-core
 	touch $@

@@ -14,6 +14,8 @@ from padless.ragged import Ragged, collate
 if TYPE_CHECKING:
     from padless import columns, compat, distributed
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Ragged",
     "accelerate",

@@ -19,6 +19,7 @@ def fresh_compiler():
 
 # Counting calls of the back end would not do: one compilation may make two, to specialise floats.
 @torch._dynamo.config.patch(error_on_recompile=True)
+@pytest.mark.integration
 def test_inductor_trains_the_whole_model_on_any_batch_with_one_graph():
     model = WholeModel()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

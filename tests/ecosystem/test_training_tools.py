@@ -125,6 +125,7 @@ def test_an_unknown_back_end_is_named(monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="names Linux's loopback")
+@pytest.mark.integration
 def test_ddp_averages_sparse_and_dense_gradients(tmp_path):
     model, batches = WholeModel(sparse=True), [make_batch([3, 0, 5]), make_batch([2, 6])]
     torch.save((model.state_dict(), batches), tmp_path / "work")
