@@ -24,7 +24,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 # The loop that sums a short bag ran 1.5x slower or faster with where the linker happened to put it.
-set_source_files_properties(csrc/lookup.cpp csrc/groups.cpp
+set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/groups.cpp
                             PROPERTIES COMPILE_OPTIONS -falign-loops=64)
 
 # Each instruction set gets an extension module of its own. Nothing is linked across them, so
@@ -32,7 +32,8 @@ set_source_files_properties(csrc/lookup.cpp csrc/groups.cpp
 function(add_build name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
   target_compile_definitions(${name} PRIVATE PADLESS_BUILD=${name})
-  target_precompile_headers(${name} PRIVATE csrc/array.h csrc/parallel.h)
+  target_include_directories(${name} PRIVATE csrc)
+  target_precompile_headers(${name} PRIVATE csrc/core/array.h csrc/core/parallel.h)
   target_compile_options(${name} PRIVATE ${ARGN} -ffp-contract=fast -fno-math-errno
                          -Wall -Wextra -Wno-psabi $<$<BOOL:${PADLESS_WERROR}>:-Werror>)
   if(PADLESS_SANITIZE)

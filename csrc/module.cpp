@@ -1,5 +1,5 @@
 // The extension module. It is compiled once per instruction set, under the name PADLESS_BUILD.
-#include "array.h"
+#include "core/array.h"
 
 namespace padless {
 
@@ -39,6 +39,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   exchange_api = static_cast<const ExchangeApi*>(capsule.data());
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
   is_neg = nb::object(tensor.attr("is_neg")).release().ptr();
+  storage_offset = nb::object(tensor.attr("storage_offset")).release().ptr();
   if (exchange_api->major_version != 1 || !exchange_api->borrow) {
     throw nb::import_error("this release of torch does not offer version 1 of DLPack's C API");
   }

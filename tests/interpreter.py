@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from padless.ops._gpu import launch
-from padless.ragged._deferred import raise_deferred
+from padless._core.gpu import launch
+from padless._core.late_errors import raise_deferred
 
 BUILDER = interpreter.interpreter_builder
 

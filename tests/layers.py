@@ -3,8 +3,15 @@
 import torch
 from support import assert_near
 
-from padless.ops.recurrent import _reference, run_layer
-from padless.ops.recurrent._layer import GATES, KEEP_NOTHING, KEEP_STATES, Layer
+from padless.ops.recurrent import (
+    CELLS,
+    KEEP_NOTHING,
+    KEEP_STATES,
+    Layer,
+    Weights,
+    _reference,
+    run_layer,
+)
 
 LAYOUTS = ["ragged", "packed", "time_major", "batch_first"]
 OPTIONS = ["bidirectional", "bias", "state", "resets", "masks", "peephole", "clip", "forget_bias"]
@@ -29,15 +36,20 @@ def make_layer(cell, lengths, inputs, hidden, layout="ragged", options=(), devic
         values = (torch.randn(shape) * scale).bfloat16().half()
         return values.to(device, torch.float64)
 
-    directions, rows = 2 if "bidirectional" in options else 1, GATES[cell] * hidden
-    lstm, state = cell == "lstm", (directions, batch, hidden)
-    shapes = [(rows, inputs), (rows, hidden)]
-    shapes += [(rows,), (rows,)] if "bias" in options else []
-    shapes += [(3, hidden)] if lstm and "peephole" in options else []
+    directions, rows = 2 if "bidirectional" in options else 1, CELLS[cell].gates * hidden
+    lstm, state = CELLS[cell].has_c, (directions, batch, hidden)
+    shapes = {"input": (rows, inputs), "hidden": (rows, hidden)}
+    if "bias" in options:
+        shapes["input_bias"] = shapes["hidden_bias"] = (rows,)
+    if lstm and "peephole" in options:
+        shapes["peephole"] = (3, hidden)
     scale = max(hidden, inputs, 4) ** -0.5
     return Layer(
         x=random(*real.shape, inputs).masked_fill(~real[..., None].to(device), float("nan")),
-        weights=[random(*shape, scale=scale) for shape in shapes * directions],
+        weights=[
+            Weights(**{name: random(*shape, scale=scale) for name, shape in shapes.items()})
+            for _ in range(directions)
+        ],
         h0=random(*state) if "state" in options else None,
         c0=random(*state) if "state" in options and lstm else None,
         index=index if layout == "packed" else index.to(device),
@@ -45,9 +57,8 @@ def make_layer(cell, lengths, inputs, hidden, layout="ragged", options=(), devic
         masks=(random(*state) > -0.5) * 1.5 if "masks" in options else None,
         layout=layout,
         batch=batch,
-        longest=longest,
+        hidden=hidden,
         cell=cell,
-        directions=directions,
         cell_clip=0.75 if lstm and "clip" in options else 0.0,
         forget_bias=0.5 if lstm and "forget_bias" in options else 0.0,
     )
@@ -61,22 +72,23 @@ def leaves(layer, dtype, prepare=lambda tensor: tensor):
 
     layer = layer._replace(
         x=leaf(layer.x),
-        weights=[leaf(weight) for weight in layer.weights],
+        weights=[Weights(*map(leaf, each)) for each in layer.weights],
         h0=leaf(layer.h0),
         c0=leaf(layer.c0),
         masks=None if layer.masks is None else layer.masks.to(dtype),
     )
-    return layer, [t for t in (layer.x, layer.h0, layer.c0, *layer.weights) if t is not None]
+    weights = [weight for each in layer.weights for weight in each]
+    return layer, [t for t in (layer.x, layer.h0, layer.c0, *weights) if t is not None]
 
 
 def check_layer(layer, dtype=torch.float32, prepare=lambda tensor: tensor, tolerance=None):
     ours, our_leaves = leaves(layer, dtype, prepare)
     theirs, their_leaves = leaves(layer, torch.float64)
-    keep = KEEP_STATES if layer.cell == "lstm" else KEEP_NOTHING
-    actual = [part for part in run_layer(ours, keep) if part is not None]
-    expected = [part for part in _reference.forward(theirs, keep) if part is not None]
+    keep = KEEP_STATES if CELLS[layer.cell].has_c else KEEP_NOTHING
+    actual = [part for part in run_layer(ours._replace(keep=keep)) if part is not None]
+    expected = [part for part in _reference.forward(theirs._replace(keep=keep)) if part is not None]
     with torch.no_grad():
-        inference = [part for part in run_layer(ours, keep) if part is not None]
+        inference = [part for part in run_layer(ours._replace(keep=keep)) if part is not None]
     for trained, inferred, exact in zip(actual, inference, expected, strict=True):
         assert trained.dtype == dtype
         assert_near(trained, exact, tolerance)

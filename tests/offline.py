@@ -5,6 +5,7 @@ Kernels are compiled and loaded as they would be there, and their launches are r
 
 import contextlib
 import importlib
+import os
 import pkgutil
 import re
 import subprocess
@@ -19,7 +20,7 @@ from triton.compiler import compiler
 from triton.runtime import driver
 
 import padless.ops
-from padless.ops._gpu import launch
+from padless._core.gpu import launch
 
 CARDS = {
     "sm_80": launch.Device(108, 163 * 1024, 80, True),  # A100
@@ -61,7 +62,7 @@ def forget_compiled():
 
 
 @contextlib.contextmanager
-def pretend(card):
+def pretend(card, forced=True):
     """Send CPU tensors to Triton's compiler as if they were on `card`. Yields the launches."""
     launches = []
 
@@ -89,7 +90,8 @@ def pretend(card):
     )
     with (
         mock.patch.object(driver, "_active", stand_in),
-        mock.patch("padless._backend._choose", lambda device_type, forced: "triton"),
+        mock.patch("padless._backend._choose", lambda *_: "triton"),
+        mock.patch.dict(os.environ, PADLESS_BACKEND="triton" if forced else ""),
     ):
         forget_compiled()
         try:

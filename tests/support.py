@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from padless import _native
-from padless.ragged._deferred import raise_deferred
+from padless._core.late_errors import raise_deferred
 
 
 class Backend(NamedTuple):

@@ -3,9 +3,9 @@
 // Each step turns its saved gates into the slots' gradients and carries those through the recurrent
 // weights. A chunk of steps ends with the products for x and for the weights, so the slots'
 // gradients never leave the cache.
-#include "cells.h"
-#include "plan.h"
-#include "weight_gradients.h"
+#include "recurrent/cells.h"
+#include "recurrent/plan.h"
+#include "recurrent/weight_gradients.h"
 
 namespace padless::recurrent {
 namespace {

@@ -1,18 +1,45 @@
-// From the tuples of ops/recurrent/_layer.py to checked pointers, one direction at a time.
-#include <nanobind/stl/array.h>
+// From the NamedTuples of ops/recurrent/_layer.py to checked pointers, one direction at a time.
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "../scratch.h"
-#include "layer.h"
+#include "core/scratch.h"
+#include "recurrent/layer.h"
 
 namespace padless::recurrent {
 namespace {
 
 using Name = std::string_view;
-using LayerFields = std::tuple<Array, std::vector<Array>, Array, Array, Array, Array, Array, Name,
-                               int64_t, int64_t, Name, int, float, float>;
+
+struct WeightsFields {
+  Array input, hidden, input_bias, hidden_bias, peephole;
+  PADLESS_FIELDS(input, hidden, input_bias, hidden_bias, peephole)
+};
+
+struct LayerFields {
+  Name cell, layout;
+  int64_t batch, hidden;
+  std::vector<WeightsFields> weights;
+  Array x, index, h0, c0, resets, masks;
+  float cell_clip, forget_bias;
+  PADLESS_FIELDS(cell, layout, batch, hidden, weights, x, index, h0, c0, resets, masks, cell_clip,
+                 forget_bias)
+};
+
+struct ResultFields {
+  Array output, h, c, states, gates;
+  PADLESS_FIELDS(output, h, c, states, gates)
+};
+
+struct UpstreamFields {
+  Array states, gates, output_grad, h_grad, c_grad, states_grad;
+  PADLESS_FIELDS(states, gates, output_grad, h_grad, c_grad, states_grad)
+};
+
+struct GradientsFields {
+  Array x, h0, c0, gates;
+  std::vector<WeightsFields> weights;
+  PADLESS_FIELDS(x, h0, c0, gates, weights)
+};
 
 Kind read_kind(Name cell) {
   if (cell == "lstm") return Kind::kLstm;
@@ -25,50 +52,50 @@ class Call {
  public:
   explicit Call(const LayerFields& fields)
       : fields_(fields),
-        batch(std::get<7>(fields), std::get<8>(fields), std::get<0>(fields), std::get<4>(fields)),
-        kind(read_kind(std::get<10>(fields))),
-        directions(std::get<11>(fields)),
+        batch(fields.layout, fields.batch, fields.x, fields.index),
+        kind(read_kind(fields.cell)),
+        directions(fields.weights.size()),
         gates(kind == Kind::kLstm ? 4 : 3),
         saved_gates(kind == Kind::kGruResetBefore ? 3 : 4),
-        inputs(std::get<1>(fields).at(0).size(1)),
-        hidden(std::get<1>(fields).at(1).size(1)) {
+        inputs(fields.x.size(fields.x.ndim() - 1)),
+        hidden(fields.hidden) {
     if (directions < 1 || directions > 2 || inputs < 1 || hidden < 1) {
       throw std::invalid_argument("a layer needs 1 or 2 directions, an input and a hidden unit.");
     }
   }
 
   Layer layer(int d) const {
-    const auto& [x, weights, h0, c0, index, resets, masks, layout, count, longest, cell, both,
-                 cell_clip, forget_bias] = fields_;
     return {kind,
             batch,
             inputs,
             hidden,
             d == 1,
-            {x.data<float>("input", {batch.rows(), inputs}), inputs},
-            weights_of<const float>(weights, d),
-            per_sequence<const float>(h0, "h0", d),
-            per_sequence<const float>(kind == Kind::kLstm ? c0 : h0, "c0", d),
-            per_sequence<const float>(masks, "masks", d),
-            resets.optional<bool>("resets", {batch.rows()}),
-            cell_clip,
-            kind == Kind::kLstm ? forget_bias : 0};
+            {fields_.x.data<float>("input", {batch.rows(), inputs}), inputs},
+            weights_of<const float>(fields_.weights[d]),
+            per_sequence<const float>(fields_.h0, "h0", d),
+            per_sequence<const float>(kind == Kind::kLstm ? fields_.c0 : fields_.h0, "c0", d),
+            per_sequence<const float>(fields_.masks, "masks", d),
+            fields_.resets.optional<bool>("resets", {batch.rows()}),
+            fields_.cell_clip,
+            kind == Kind::kLstm ? fields_.forget_bias : 0};
   }
 
   template <class T>
-  Weights<T> weights_of(const std::vector<Array>& all, int d) const {
-    const size_t count = std::get<1>(fields_).size() / directions;
-    auto part = [&](size_t i, const char* name, int64_t rows, int64_t columns) {
-      const Array& weight = all.at(d * count + i);
-      if (weight.size(0) != rows)
+  Weights<T> weights_of(const WeightsFields& given) const {
+    auto part = [&](const Array& weight, const char* name, std::initializer_list<int64_t> shape) {
+      T* data = weight.data<T>(name, shape);
+      if (weight.ndim() != std::ssize(shape) || weight.size(0) != *shape.begin()) {
         throw std::invalid_argument(std::string(name) + " has the wrong shape.");
-      return weight.data<T>(name, {rows, columns});
+      }
+      return data;
     };
-    return {part(0, "weight_ih", gates * hidden, inputs),
-            part(1, "weight_hh", gates * hidden, hidden),
-            count >= 4 ? part(2, "bias_ih", gates * hidden, 1) : nullptr,
-            count >= 4 ? part(3, "bias_hh", gates * hidden, 1) : nullptr,
-            count % 2 ? part(count - 1, "weight_peephole", 3, hidden) : nullptr};
+    const int64_t rows = gates * hidden;
+    const bool biased = given.input_bias || given.hidden_bias;
+    return {part(given.input, "weight_ih", {rows, inputs}),
+            part(given.hidden, "weight_hh", {rows, hidden}),
+            biased ? part(given.input_bias, "bias_ih", {rows}) : nullptr,
+            biased ? part(given.hidden_bias, "bias_hh", {rows}) : nullptr,
+            given.peephole ? part(given.peephole, "weight_peephole", {3, hidden}) : nullptr};
   }
 
   // Direction d's part of [D, B, H].
@@ -104,7 +131,7 @@ class Call {
   const int64_t inputs, hidden;
 };
 
-void run_forward(LayerFields fields, std::array<Array, 5> result, int threads) {
+void run_forward(LayerFields fields, ResultFields result, int threads) {
   const Call call(fields);
   const auto& [output, h, c, states, gates] = result;
   for (int d = 0; d < call.directions; ++d) {
@@ -121,11 +148,10 @@ void run_forward(LayerFields fields, std::array<Array, 5> result, int threads) {
   }
 }
 
-void run_backward(LayerFields fields, std::array<Array, 6> given, std::array<Array, 4> found,
-                  std::vector<Array> weight_grads, int threads) {
+void run_backward(LayerFields fields, UpstreamFields given, GradientsFields found, int threads) {
   const Call call(fields);
   const auto& [states, gates, output_grad, h_grad, c_grad, states_grad] = given;
-  const auto& [x_grad, h0_grad, c0_grad, gate_grads] = found;
+  const auto& [x_grad, h0_grad, c0_grad, gate_grads, weight_grads] = found;
   for (int d = 0; d < call.directions; ++d) {
     const Upstream upstream{call.per_token<const float>(states, "states", d, 1, true),
                             call.per_token<const float>(gates, "gates", d, call.saved_gates, true),
@@ -135,7 +161,7 @@ void run_backward(LayerFields fields, std::array<Array, 6> given, std::array<Arr
                             call.per_sequence<const float>(c_grad, "c_grad", d)};
     const Gradients gradients{
         {x_grad.optional<float>("x_grad", {call.batch.rows(), call.inputs}), call.inputs},
-        weight_grads.empty() ? Weights<float>{} : call.weights_of<float>(weight_grads, d),
+        weight_grads.empty() ? Weights<float>{} : call.weights_of<float>(weight_grads.at(d)),
         call.per_sequence<float>(h0_grad, "h0_grad", d, true),
         call.per_sequence<float>(c0_grad, "c0_grad", d, call.kind == Kind::kLstm),
         call.per_token<float>(gate_grads, "gate_grads", d, call.gates)};

@@ -6,8 +6,8 @@
 // slots' gradients.
 #pragma once
 
-#include "../activations.h"
-#include "layer.h"
+#include "core/activations.h"
+#include "recurrent/layer.h"
 
 namespace padless::recurrent {
 

@@ -2,8 +2,8 @@
 //
 // A chunk of steps starts with one product for all its inputs. Each step then adds the recurrent
 // product and applies the cell, while the slots are still in cache.
-#include "cells.h"
-#include "plan.h"
+#include "recurrent/cells.h"
+#include "recurrent/plan.h"
 
 namespace padless::recurrent {
 namespace {

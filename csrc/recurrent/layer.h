@@ -4,8 +4,8 @@
 // that holds both directions is given from this direction's first column. Null means absent.
 #pragma once
 
-#include "../gemm.h"
-#include "sequences.h"
+#include "core/gemm.h"
+#include "segments/sequences.h"
 
 namespace padless::recurrent {
 

@@ -1,4 +1,4 @@
-#include "plan.h"
+#include "recurrent/plan.h"
 
 namespace padless::recurrent {
 namespace {

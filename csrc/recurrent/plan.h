@@ -9,10 +9,10 @@
 #include <memory>
 #include <optional>
 
-#include "../activations.h"
-#include "../parallel.h"
-#include "../scratch.h"
-#include "layer.h"
+#include "core/activations.h"
+#include "core/parallel.h"
+#include "core/scratch.h"
+#include "recurrent/layer.h"
 
 namespace padless::recurrent {
 

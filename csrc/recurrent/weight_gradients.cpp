@@ -1,4 +1,4 @@
-#include "weight_gradients.h"
+#include "recurrent/weight_gradients.h"
 
 namespace padless::recurrent {
 

@@ -2,7 +2,7 @@
 // and the teams' sums are added in a fixed order at the end.
 #pragma once
 
-#include "plan.h"
+#include "recurrent/plan.h"
 
 namespace padless::recurrent {
 

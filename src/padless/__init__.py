@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from padless import nn, optim
 from padless._backend import backend
+from padless._core.late_errors import check_errors
 from padless.nn._accelerate import accelerate
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
@@ -20,6 +21,7 @@ __all__ = [
     "Ragged",
     "accelerate",
     "backend",
+    "check_errors",
     "collate",
     "columns",
     "compat",

@@ -69,7 +69,7 @@ def test_ops_match_tensorflow(backend, path):
 @recordings("tf_rnn/*.npz")
 def test_ops_match_tensorflow_without_any_kernels(path, monkeypatch):
     monkeypatch.setenv("PADLESS_BACKEND", "reference")
-    monkeypatch.setattr("padless.ops.recurrent.kernels", None)
+    monkeypatch.setattr("padless.ops.recurrent._op.kernels", None)
     check_recording(path, "cpu")
 
 

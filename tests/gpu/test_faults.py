@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import BACKENDS
 
-from padless.ragged import _checks, _deferred
+from padless._core import late_errors
+from padless.ops.segments._checks import _check_offsets
 
 tl = pytest.importorskip("triton.language")
-from padless.ops._gpu.faults import check_ids, fault_record, load_lengths, load_spans  # noqa: E402
-from padless.ops._gpu.launch import kernel  # noqa: E402
+from padless._core.gpu.faults import check_ids, fault_record, load_lengths, load_spans  # noqa: E402
+from padless._core.gpu.launch import kernel  # noqa: E402
 
 on_triton = pytest.mark.parametrize(
     "device", [pytest.param(b.device, id="triton") for b in BACKENDS if b.name == "triton"]
@@ -35,7 +36,7 @@ def read(kind, data, out):
     data = torch.tensor(data, device=out.device)
     _read((1,), data, out, fault_record("op", out), len(out), 5, kind)
     out.cpu()
-    _deferred.raise_deferred()
+    late_errors.raise_deferred()
 
 
 @on_triton
@@ -66,8 +67,8 @@ def test_a_check_on_a_copy_runs_once_it_has_arrived(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     for offsets in ([0, 3], [0, 3, 1], [2, 3]):
-        _deferred.check_later(_checks._check_offsets, ("op", torch.tensor(offsets), 3), None)
+        late_errors.check_later(_check_offsets, ("op", torch.tensor(offsets), 3), None)
     arrived = True
     with pytest.raises(ValueError, match=r"position 2 holds 1 after 3.*earlier call"):
-        _deferred.raise_deferred()
-    _deferred.raise_deferred()
+        late_errors.raise_deferred()
+    late_errors.raise_deferred()

@@ -13,7 +13,7 @@ import torch
 from support import INTERPRETED
 
 tl = pytest.importorskip("triton.language")
-from padless.ops._gpu.launch import kernel  # noqa: E402
+from padless._core.gpu.launch import kernel  # noqa: E402
 from padless.ops.recurrent._triton.shapes import Blocks  # noqa: E402
 
 

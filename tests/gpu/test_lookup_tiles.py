@@ -13,8 +13,8 @@ from torch.autograd import grad
 
 import padless
 from padless import Ragged, embedding, embedding_bag, embedding_bags, optim, pool
+from padless._core import late_errors
 from padless.ops.lookup import sum_by_id
-from padless.ragged import _deferred
 
 if not INTERPRETED:
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
@@ -23,7 +23,7 @@ import interpreter
 from bags import bag_by_bag, bags_of, exact, five_rows
 from triton.runtime.interpreter import TensorHandle
 
-from padless.ops._gpu import launch
+from padless._core.gpu import launch
 from padless.ops.lookup._triton import bags, uses
 from padless.ops.update import _triton as update
 
@@ -40,7 +40,7 @@ def launches(backend, monkeypatch):
     monkeypatch.setattr(uses, "TILE", (4, 4, 16))
     monkeypatch.setattr(uses, "USES", (16, 4))
     monkeypatch.setattr(update, "_BLOCK", 16)
-    for module in ("interpreter", "padless.ops._dispatch"):
+    for module in ("interpreter", "padless.ops._dispatch", "padless._core.route"):
         monkeypatch.setattr(f"{module}.raise_deferred", lambda: None)
 
     # Plans hold addresses, so a kernel may also touch any tensor whose address has been taken.
@@ -51,7 +51,7 @@ def launches(backend, monkeypatch):
         return data_ptr(tensor)
 
     def bounds_checked(tensors):
-        records = [torch.from_numpy(np.asarray(record.words)) for record in _deferred.records]
+        records = [torch.from_numpy(np.asarray(record.words)) for record in late_errors.records]
         return check([*tensors, *named.values(), *records])
 
     def claim(handle, name, values):
@@ -62,7 +62,7 @@ def launches(backend, monkeypatch):
     monkeypatch.setattr(TensorHandle, "set_attr", claim)
     with interpreter.emulate(launch._STAND_IN) as launched:
         yield launched
-    _deferred.raise_deferred()
+    late_errors.raise_deferred()
 
 
 def batch(dtype=torch.int64):
@@ -195,7 +195,7 @@ def test_bad_input_stays_in_bounds_and_stops_the_whole_step(launches, offsets, b
     assert all(torch.equal(param, five_rows()) for param in params)
     torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
     with pytest.raises((IndexError, ValueError), match=message):
-        _deferred.raise_deferred()
+        late_errors.raise_deferred()
     optimizer.step()
     assert (dense < five_rows()).all()
 
@@ -215,13 +215,13 @@ def test_a_bad_row_in_a_gradient_stops_the_whole_step(launches, coalesced):
     assert torch.equal(good, five_rows())
     assert torch.equal(bad, good)
     with pytest.raises(IndexError, match=f"id {2**40} at position 1"):
-        _deferred.raise_deferred()
+        late_errors.raise_deferred()
 
 
 def test_ids_outside_every_bag_are_reported(launches):
     padless.nn.EmbeddingBag(5, 2)(torch.tensor([1]), torch.tensor([], dtype=torch.int64))
     with pytest.raises(ValueError, match="offsets must start at 0"):
-        _deferred.raise_deferred()
+        late_errors.raise_deferred()
 
 
 @pytest.mark.parametrize(

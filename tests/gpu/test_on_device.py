@@ -9,8 +9,8 @@ from support import assert_near, raises_soon
 import padless
 from padless import Ragged
 from padless.nn import GRU, LSTM
-from padless.ops.dropout_add import _dropout_add, _reference
-from padless.ops.recurrent._layer import GATES
+from padless.ops.dropout_add import _Call, _dropout_add, _reference
+from padless.ops.recurrent import CELLS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:padless is using")]
 
@@ -32,7 +32,7 @@ class Step:
         return [output.detach(), *grads]
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("hidden", [*SIZES, 512])
 @pytest.mark.parametrize("precision", ["ieee", "tf32", "float16", "bfloat16"])
 def test_each_shape_keeps_to_each_precision(cell, hidden, precision, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_graph_draws_a_new_mask_on_each_replay():
 
 def test_the_mask_is_the_same_as_on_the_cpu():
     x, seed = torch.ones(100_003), torch.tensor(2**62 + 12345)
-    found = _dropout_add(x.cuda(), None, seed.cuda(), 0.3, 1.0)
+    found = _dropout_add(_Call(x.cuda(), None, seed.cuda(), 0.3, 1.0))
     assert torch.equal(found.cpu(), _reference.dropout_add(x, None, seed, 0.3, 1.0))
 
 

@@ -5,8 +5,7 @@ import torch
 from layers import OPTIONS, check_layer, leaves, make_layer
 from support import INTERPRETED, assert_near
 
-from padless.ops.recurrent import _reference, run_layer
-from padless.ops.recurrent._layer import GATES, KEEP_NOTHING
+from padless.ops.recurrent import CELLS, _reference, run_layer
 
 if not INTERPRETED:
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
@@ -14,7 +13,7 @@ if not INTERPRETED:
 from interpreter import emulate
 from triton.runtime.errors import OutOfResources
 
-from padless.ops._gpu import launch
+from padless._core.gpu import launch
 from padless.ops.recurrent import _triton
 from padless.ops.recurrent._triton import plan, shapes
 
@@ -53,7 +52,7 @@ def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card,
     assert {(loop.members, loop.resident) for loop in loops_of(launches)} == {(members, resident)}
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
     monkeypatch.setattr(_triton, "_float32_precision", lambda device: shapes.TF32)
@@ -82,7 +81,7 @@ def test_a_large_batch_is_ranked_in_hands(monkeypatch):
     assert all((found[hand::3].diff() <= 0).all() for hand in range(3))
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 def test_a_nan_stays_in_its_own_sequence(cell):
     layer, _ = leaves(make_layer(cell, [2, 3, 1], 3, 40, options=ONE_WAY), torch.float32)
     exact, _ = leaves(layer, torch.float64)
@@ -91,7 +90,7 @@ def test_a_nan_stays_in_its_own_sequence(cell):
     with emulate(device(2, 80)):
         output = run_layer(layer).output
         (grad,) = torch.autograd.grad(output, layer.x, output)
-    expected = _reference.forward(exact, KEEP_NOTHING).output
+    expected = _reference.forward(exact).output
     assert output[0].isnan().all()
     assert_near(output[2:], expected[2:])
     assert_near(grad[2:], torch.autograd.grad(expected, exact.x, expected)[0][2:])
@@ -113,7 +112,7 @@ def test_a_bad_index_is_named_and_stays_in_bounds(layout, index, message, monkey
     with emulate(device(2, 99)):
         with monkeypatch.context() as patch:  # as on a GPU, which carries on
             patch.setattr("interpreter.raise_deferred", lambda: None)
-            patch.setattr("padless.ops._dispatch.raise_deferred", lambda: None)
+            patch.setattr("padless._core.route.raise_deferred", lambda: None)
             torch.autograd.grad(run_layer(layer).output.sum(), inputs)
         with pytest.raises(ValueError, match=f"LSTM: .*{message}"):
             run_layer(layer)

@@ -6,8 +6,7 @@ import pytest
 import torch
 from layers import OPTIONS, leaves, make_layer
 
-from padless.ops.recurrent import run_layer
-from padless.ops.recurrent._layer import GATES, KEEP_NOTHING, KEEP_STATES
+from padless.ops.recurrent import CELLS, KEEP_NOTHING, KEEP_STATES, run_layer
 
 if os.environ.get("PADLESS_SWEEP") != "1":
     pytest.skip("needs PADLESS_SWEEP=1", allow_module_level=True)
@@ -19,7 +18,7 @@ PRECISIONS = {"half": torch.bfloat16, "tf32": torch.float32, "ieee": torch.float
 
 @pytest.mark.filterwarnings("error:padless is using a slower shape")
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("hidden", [20, 64, 128, 200, 256, 333, 512, 1024, 2560], ids="h{}h".format)
 def test_the_first_shape_chosen_fits(card, cell, precision, hidden, monkeypatch):
@@ -28,7 +27,7 @@ def test_the_first_shape_chosen_fits(card, cell, precision, hidden, monkeypatch)
     layer = make_layer(cell, [2, 1], 24, hidden, "packed", set(OPTIONS))
     layer, inputs = leaves(layer, PRECISIONS[precision])
     with pretend(CARDS[card]) as launches:
-        result = run_layer(layer, KEEP_STATES if cell == "lstm" else KEEP_NOTHING)
+        result = run_layer(layer._replace(keep=KEEP_STATES if cell == "lstm" else KEEP_NOTHING))
         parts = [part for part in result if part is not None]
         torch.autograd.grad(parts, inputs, parts)
     for launch in launches:

@@ -206,7 +206,7 @@ def test_inference_allocates_only_its_results():
     lstm, x = LSTM(3, 4), torch.randn(5, 2, 3)
     with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
         lstm(x)
-    (call,) = (event for event in profile.events() if event.name == "padless::recurrent")
+    (call,) = (event for event in profile.events() if event.name == "padless::recurrent_layer")
     assert call.concrete_inputs[-2] == 0  # KEEP_NOTHING
 
 

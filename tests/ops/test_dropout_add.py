@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import padless
 from padless import Ragged, dropout_add
-from padless.ops.dropout_add import _dropout_add, _reference
+from padless.ops.dropout_add import _Call, _dropout_add, _reference
 
 MODES = ["upscale_in_train", "downscale_in_infer"]
 
@@ -32,7 +32,7 @@ def test_the_kernel_matches_the_reference(backend, shape, dtype, p, seed, contig
     x, y = (t.requires_grad_() if contiguous else strided(t).requires_grad_() for t in (x, y))
     seed = torch.tensor(seed, device=backend.device)
 
-    actual = _dropout_add(x, y, seed, p, 1.25)
+    actual = _dropout_add(_Call(x, y, seed, p, 1.25))
     expected = _reference.dropout_add(x.double(), y.double(), seed, p, 1.25)
 
     assert actual.dtype == dtype
@@ -48,7 +48,7 @@ def test_the_kernel_matches_the_reference(backend, shape, dtype, p, seed, contig
 @pytest.mark.parametrize("scale", [1.0, 1.5, 0.375])
 def test_every_16_bit_value_is_read_and_rounded_as_torch_does(backend, dtype, scale):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=backend.device).view(dtype)
-    actual = _dropout_add(x, None, torch.tensor(0, device=backend.device), 0.0, scale)
+    actual = _dropout_add(_Call(x, None, torch.tensor(0, device=backend.device), 0.0, scale))
     expected = (x.float() * scale).to(dtype)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -105,12 +105,12 @@ def test_backward_draws_the_same_mask(backend, wrap):
     assert torch.equal(x.grad, out - 10)
 
 
-def test_only_the_seed_is_saved(backend):
+def test_the_kernels_save_only_the_seed_and_torch_only_a_mask(backend):
     x = torch.ones(1000, device=backend.device, requires_grad=True)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda _: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda _: x):
         dropout_add(x, x)
-    assert saved == [1]
+    assert saved == [1000 if backend.name == "torch" else 8]
 
 
 def test_y_broadcasts_and_promotes():

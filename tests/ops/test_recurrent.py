@@ -7,11 +7,17 @@ from hypothesis import strategies as st
 from layers import LAYOUTS, OPTIONS, check_layer, leaves, make_layer
 from support import assert_near, strided, thread_counts
 
-from padless.ops.recurrent import _reference, layer_gradients, run_layer
-from padless.ops.recurrent._layer import GATES, KEEP_GATES
+from padless.ops.recurrent import (
+    CELLS,
+    KEEP_GATES,
+    Upstream,
+    _reference,
+    layer_gradients,
+    run_layer,
+)
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @given(
     lengths=st.lists(st.integers(0, 9), max_size=14),
     inputs=st.sampled_from([1, 7, 16, 35]),
@@ -31,7 +37,7 @@ def test_generated_layers_match_the_reference(
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize(
     ("lengths", "inputs", "hidden", "threads"),
     [
@@ -52,19 +58,22 @@ def test_each_way_of_sharing_the_work(backend, cell, lengths, inputs, hidden, th
     check_layer(make_layer(cell, lengths, inputs, hidden, "ragged", options, backend.device))
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_layers(backend, cell, dtype):
     options = {"bidirectional", "bias", "state", "peephole"}
     check_layer(make_layer(cell, [5, 0, 9, 2], 12, 20, "ragged", options, backend.device), dtype)
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 def test_gates_are_returned_and_differentiable(backend, cell):
     layer = make_layer(cell, [3, 1, 4], 5, 19, "ragged", set(OPTIONS), backend.device)
     ours, our_leaves = leaves(layer, torch.float32)
     theirs, their_leaves = leaves(layer, torch.float64)
-    actual, expected = run_layer(ours, KEEP_GATES), _reference.forward(theirs, KEEP_GATES)
+    actual, expected = (
+        run_layer(ours._replace(keep=KEEP_GATES)),
+        _reference.forward(theirs._replace(keep=KEEP_GATES)),
+    )
     assert_near(actual.gates, expected.gates)
     assert_near(actual.states, expected.states)
     our_grads = torch.autograd.grad(actual.gates.square().sum(), our_leaves)
@@ -73,20 +82,20 @@ def test_gates_are_returned_and_differentiable(backend, cell):
         assert_near(our_grad, their_grad)
 
 
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 def test_supplied_gates_give_the_gradients_before_the_activations(backend, cell):
     # With an identity for W_ih, those are the gradients of x.
-    width = GATES[cell] * 19
+    width = CELLS[cell].gates * 19
     layer = make_layer(cell, [3, 0, 4], width, 19, "time_major", {"state"}, backend.device)
-    layer.weights[0] = torch.eye(width, dtype=torch.float64, device=backend.device)
+    layer.weights[0].input.copy_(torch.eye(width))
     exact, _ = leaves(layer, torch.float64)
-    result = _reference.forward(exact, KEEP_GATES)
+    result = _reference.forward(exact._replace(keep=KEEP_GATES))
     upstream = torch.randn_like(result.output)
     (expected,) = torch.autograd.grad(result.output, exact.x, upstream)
 
     ours, _ = leaves(layer, torch.float32)
     found = layer_gradients(
-        ours, result.states, result.gates, upstream, None, of_x=True, of_gates=True
+        ours, Upstream(result.states, result.gates, upstream, of_x=True, of_gates=True)
     )
     assert_near(found.gates, expected)
     assert_near(found.x, expected)

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from padless import Ragged
-from padless.ragged._rows import with_same_rows
+from padless.ragged import with_same_rows
 
 FORMS = [list, np.array, torch.tensor, lambda x: torch.tensor(x, dtype=torch.int32)]
 

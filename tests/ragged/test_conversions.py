@@ -7,7 +7,7 @@ from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 from padless import Ragged
-from padless.ragged import _moves
+from padless.ops import segments
 
 LENGTHS = st.lists(st.integers(0, 5), min_size=1, max_size=6)
 FEATURES = st.sampled_from([(), (3,), (2, 0), (2, 3)])
@@ -40,8 +40,8 @@ def test_from_padded_never_reads_the_padding(lengths, features, batch_first, tra
 @given(LENGTHS)
 def test_the_search_that_a_gpu_uses_finds_each_items_row(lengths):
     offsets = random_batch(lengths).offsets
-    assert_close(_moves.search_rows(offsets, sum(lengths)), _moves.row_of_each_item(offsets))
-    assert (_moves.search_rows(offsets.flip(0) - 2, 40) < len(lengths)).all()
+    assert_close(segments.search_rows(offsets, sum(lengths)), segments.row_ids(offsets))
+    assert (segments.search_rows(offsets.flip(0) - 2, 40) < len(lengths)).all()
 
 
 def test_two_levels_are_both_padded():

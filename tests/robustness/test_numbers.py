@@ -6,8 +6,7 @@ from layers import leaves, make_layer
 
 import padless
 from padless import Ragged
-from padless.ops.recurrent import _reference, run_layer
-from padless.ops.recurrent._layer import GATES, KEEP_NOTHING
+from padless.ops.recurrent import CELLS, _reference, run_layer
 
 poisons = pytest.mark.parametrize("poison", [float("nan"), float("inf"), -float("inf")], ids=str)
 
@@ -17,16 +16,18 @@ def assert_same(actual, expected):
 
 
 @poisons
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("where", ["x", "state", "weight", "bias", "upstream"])
 def test_recurrent_layers(backend, cell, where, poison):
     options = {"bias", "state", "bidirectional", "resets"}
     layer = make_layer(cell, [3, 1, 4], 3, 5, "ragged", options, backend.device)
     upstream = torch.randn(8, 10, device=backend.device)
     places = {"x": layer.x[1], "state": layer.h0[0, 1], "upstream": upstream[3]}
-    (places | {"weight": layer.weights[1][7], "bias": layer.weights[2]})[where][2] = poison
+    (places | {"weight": layer.weights[0].hidden[7], "bias": layer.weights[0].input_bias})[where][
+        2
+    ] = poison
     layer, inputs = leaves(layer, torch.float32)
-    actual, expected = run_layer(layer).output, _reference.forward(layer, KEEP_NOTHING).output
+    actual, expected = run_layer(layer).output, _reference.forward(layer).output
     assert_same(actual, expected)
     assert_same(*(torch.autograd.grad(y, inputs, upstream) for y in (actual, expected)))
 

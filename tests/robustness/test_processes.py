@@ -13,7 +13,7 @@ from layers import OPTIONS, check_layer, make_layer
 
 import padless
 from padless import Ragged
-from padless.ops.recurrent._layer import GATES
+from padless.ops.recurrent import CELLS
 
 
 class Trainer:
@@ -59,7 +59,7 @@ def test_threads_may_share_a_model():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize(
     ("lengths", "inputs", "hidden"),
     [([2, 0], 3, 5), ([9, 4], 3, 400), ([5, 0, 12] * 40, 40, 70)],

@@ -16,8 +16,8 @@ from padless.columns._categorical import BuiltInCategorical, HashedCategoricalCo
 from padless.columns._features import Features
 from padless.columns._hashing import Hashes, concatenate, fingerprints, into_buckets
 from padless.columns._weighted import WeightedCategoricalColumn
+from padless.ops.segments import running_sum
 from padless.ragged import Ragged
-from padless.ragged._checks import running_sum
 
 MAX_IDS = 2**24  # from one batch, unless its features hold as many values
 _DEFAULT_HASH_KEY = 0xDECAFCAFFE

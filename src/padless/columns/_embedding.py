@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless._core.checks import check_choice, first_true
 from padless.columns._arguments import WrongTypeError, check_integer, check_key
 from padless.columns._base import BuiltIn, CategoricalColumn, DenseColumn, check_categorical
 from padless.columns._feature import Feature, row_of
 from padless.columns._features import Bags, Features
 from padless.columns._state import Initializer, State
-from padless.ops._checks import check_choice
 from padless.ops.embedding import embedding_bags
 from padless.ops.lookup._arguments import norm_limit
-from padless.ragged._checks import first_true
 
 TABLE = "embedding_weights"
 

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless._core.checks import first_true
 from padless.columns._arguments import WrongTypeError
+from padless.ops.segments import checked_offsets, row_ids, running_sum
 from padless.ragged import Ragged
-from padless.ragged._checks import checked_offsets, first_true, running_sum
-from padless.ragged._moves import row_of_each_item
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def row_of(offsets: Tensor, item: int) -> int:
 
 def owners(offsets: Tensor, total: int) -> Tensor:
     """`[total]`: the row that each item is in."""
-    return row_of_each_item(checked_offsets("columns", offsets, total)[0], total)
+    return row_ids(checked_offsets("columns", offsets, total)[0], total)
 
 
 def select(batch: Ragged, keep: Tensor | None) -> Ragged:

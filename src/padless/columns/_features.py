@@ -14,9 +14,8 @@ from padless.columns._arguments import MissingFeatureError, WrongTypeError
 from padless.columns._base import CategoricalColumn, FeatureColumn
 from padless.columns._feature import Feature, nest, select
 from padless.columns._reading import read, regular_levels
-from padless.ragged import Ragged
-from padless.ragged._checks import check_same_offsets
-from padless.ragged._rows import with_same_rows
+from padless.ops.segments import check_same_offsets
+from padless.ragged import Ragged, with_same_rows
 
 
 class Bags(NamedTuple):

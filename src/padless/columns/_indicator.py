@@ -12,7 +12,7 @@ from padless.columns._base import BuiltIn, CategoricalColumn, DenseColumn, check
 from padless.columns._feature import owners
 from padless.columns._features import Features
 from padless.columns._state import State
-from padless.ops.lookup._arguments import in_outer_rows, innermost
+from padless.ragged import in_outer_rows, innermost
 
 MAX_WIDTH = 2**24
 MAX_ELEMENTS = 2**28  # in one call: 1 GiB of float32

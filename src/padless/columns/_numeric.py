@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padless._core.checks import first_true
 from padless.columns._arguments import (
     WrongTypeError,
     check_function,
@@ -26,7 +27,6 @@ from padless.columns._features import Features, check_same_rows
 from padless.columns._indicator import count_ids
 from padless.columns._state import State
 from padless.ragged import Ragged
-from padless.ragged._checks import first_true
 
 Normalizer = Callable[[Tensor], Any]
 

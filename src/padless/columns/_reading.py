@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from padless._core.checks import first_true
 from padless.columns._arguments import WrongTypeError
 from padless.columns._feature import Feature, row_of
+from padless.ops.segments import running_sum
 from padless.ragged import Ragged
-from padless.ragged._checks import first_true, running_sum
 
 _ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 _VIEWS_AS = {

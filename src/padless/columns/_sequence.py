@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from padless._core.checks import first_true
 from padless.columns import _categorical
 from padless.columns._arguments import keyed_op
 from padless.columns._categorical import BuiltInCategorical, KeyedColumn
@@ -17,8 +18,8 @@ from padless.columns._feature import Feature, owners, row_of, select
 from padless.columns._features import Features
 from padless.columns._numeric import Normalizer, Numbers, number_arguments, widened
 from padless.columns._state import State
+from padless.ops.segments import running_sum
 from padless.ragged import Ragged
-from padless.ragged._checks import first_true, running_sum
 
 
 class Lengths(NamedTuple):

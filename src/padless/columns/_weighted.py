@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from padless._core.checks import first_true
 from padless.columns._arguments import check_key, dtype_kind
 from padless.columns._base import CategoricalColumn, check_categorical
 from padless.columns._categorical import BuiltInCategorical, KeyedColumn
 from padless.columns._features import Features, as_features
 from padless.ragged import Ragged
-from padless.ragged._checks import first_true
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ from torch import Tensor
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
-from padless.ragged import Ragged, _lists, _padded
-from padless.ragged._checks import Integers
-from padless.ragged._packed import Packing, PackingError
+from padless._core.checks import Integers
+from padless.ragged import Packing, PackingError, Ragged, checked_lengths, from_list, unpad
 
 __all__ = [
     "PackedSequence",
@@ -55,9 +54,9 @@ def pack_padded_sequence(
         enforce_sorted: Require the longest rows to come first, instead of sorting them.
     """
     op = "pack_padded_sequence"
-    # The packing is planned on the host, which can then judge the lengths at once.
+    # The packing is planned on the host, which can then check the lengths at once.
     lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
-    lengths, _, _ = _padded.checked_lengths(op, input, lengths, batch_first)
+    lengths, _, _ = checked_lengths(op, input, lengths, batch_first)
     return Packing.plan(op, lengths, input.device, enforce_sorted).pack_padded(input, batch_first)
 
 
@@ -112,7 +111,7 @@ def unpad_sequence(
     padded_sequences: Tensor, lengths: Integers, batch_first: bool = False
 ) -> list[Tensor]:
     """The first `lengths[b]` items of each row. Unlike torch's, it does not transpose its input."""
-    parts = _padded.unpad("unpad_sequence", padded_sequences, lengths, batch_first)
+    parts = unpad("unpad_sequence", padded_sequences, lengths, batch_first)
     return _to_sequences(Ragged._trusted(*parts))
 
 
@@ -124,7 +123,7 @@ def _from_sequences(op: str, sequences: Iterable[Tensor]) -> Ragged:
         if not isinstance(row, Tensor):
             raise TypeError(f"{op}: row {number} must be a tensor, got {type(row).__name__}.")
     # Like torch, take the first row's dtype.
-    return _lists.from_list(op, rows, rows[0].dtype, None)
+    return from_list(op, rows, rows[0].dtype, None)
 
 
 def _to_sequences(batch: Ragged) -> list[Tensor]:

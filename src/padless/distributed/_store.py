@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from padless._backend import native
+from padless._core.memory import prefer_huge_pages
 from padless.distributed._ids import initial_scale
 from padless.distributed._memory import Growable
 from padless.distributed._spec import WEIGHT, Spec
-from padless.ops._memory import prefer_huge_pages
 from padless.ops.lookup import sum_by_id
 from padless.ops.update import Rule, update_rows
 

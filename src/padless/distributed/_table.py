@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from padless._core.checks import check_choice, check_floats
 from padless.distributed._engine import Engine, serialized
 from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount, widened
 from padless.distributed._wire import Message
-from padless.ops._checks import check_choice, check_floats
 from padless.ops.lookup import sum_by_id
 
 CHUNK_BYTES = 2**24  # of rows in one exchange, when a whole table is moved

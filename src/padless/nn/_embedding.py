@@ -6,16 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from padless._backend import backend_for
+from padless._core.checks import as_integers
+from padless._core.memory import prefer_huge_pages
+from padless.nn._module import Module
 from padless.ops._dispatch import define_op
-from padless.ops._memory import prefer_huge_pages
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.lookup import _arguments
 from padless.ops.lookup._reference import check_ids
+from padless.ops.segments import checked_offsets
 from padless.ragged import Ragged
-from padless.ragged._checks import as_integers, checked_offsets
 
 
-class Embedding(nn.Embedding):
+class Embedding(Module, nn.Embedding):
     """`torch.nn.Embedding`, with the same arguments and state dict, that also takes a Ragged.
 
     As in torch, `max_norm` rewrites the rows that are looked up.
@@ -44,7 +46,7 @@ class Embedding(nn.Embedding):
         )
 
 
-class EmbeddingBag(nn.EmbeddingBag):
+class EmbeddingBag(Module, nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, with the same arguments and state dict, that also takes a Ragged.
 
     It has every mode of `padless.embedding_bag`, and takes weights with mean and sqrtn too. As in

@@ -5,73 +5,68 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.nn._recurrent import Device
-from padless.nn._recurrent_checks import (
-    check_companion,
+from padless._core.checks import check_floats
+from padless._core.dtypes import autocasts
+from padless.nn._recurrent_base import (
+    Device,
+    RecurrentModule,
     check_input,
     check_lstm_options,
     only_torch_can,
     read_state,
-    torch_is_faster,
-    warn_unfused,
 )
-from padless.nn._serving import serve_cell
-from padless.ops._checks import check_floats
-from padless.ops.recurrent import run_layer
-from padless.ops.recurrent._layer import GATES, Cell, Layer
+from padless.ops.recurrent import CELLS, Layer, Result, choose_route, run_layer, serve
 
 
-class _Cell(nn.RNNCellBase):
-    # On the class, so that a torch module which `accelerate` has turned into one of ours has them.
-    peephole = False
-    cell_clip: float | None = None
-    forget_bias = 0.0
-    reset_after = True
-
-    def extra_repr(self) -> str:
-        options = ("peephole", "cell_clip", "forget_bias", "reset_after")
-        changed = [name for name in options if getattr(self, name) != getattr(_Cell, name)]
-        return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in changed)
-
-    def _step(self, op: str, cell: Cell, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
-        if (served := serve_cell(self, cell, x, hx)) is not None:
-            return served
-        plain = self.reset_after and not (self.peephole or self.cell_clip or self.forget_bias)
-        if plain and (only_torch_can(x) or 0 in (self.input_size, self.hidden_size)):
-            return self._torch_step(cell, x, hx)
-
-        if check_floats(op, "input", x).dim() not in (1, 2):
-            raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(x.shape)}.")
+class _Cell(RecurrentModule, nn.RNNCellBase):
+    def _step(self, op: str, cell: str, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
+        shape = check_floats(op, "input", x).shape
+        if len(shape) not in (1, 2):
+            raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(shape)}.")
         check_input(op, x, self.input_size)
-        hidden, rows = self.hidden_size, GATES[cell] * self.hidden_size
-        state = (*x.shape[:-1], hidden)
-        h0, c0 = read_state(op, hx, [state, state] if cell == "lstm" else [state], x)
-        shapes: dict[str, tuple[int, ...]]
-        shapes = {"weight_ih": (rows, self.input_size), "weight_hh": (rows, hidden)}
-        if self.bias:
-            shapes["bias_ih"] = shapes["bias_hh"] = (rows,)
-        if self.peephole:
-            shapes["weight_peephole"] = (3, hidden)
-        weights = [check_companion(op, n, getattr(self, n), s, x) for n, s in shapes.items()]
+        batch, hidden, has_c = (
+            shape[0] if len(shape) == 2 else 1,
+            self.hidden_size,
+            CELLS[cell].has_c,
+        )
+        state, h0, c0 = (*shape[:-1], hidden), None, None
+        if hx is not None:
+            h0, c0 = read_state(op, hx, state, state if has_c else None, x)
+        layer = Layer(
+            cell,
+            x.unsqueeze(0) if len(shape) == 2 else x.view(1, 1, -1),
+            [self._weights("")],
+            "time_major",
+            batch,
+            hidden,
+            h0=h0,  # the CPU kernel needs no leading dimension
+            c0=c0,
+            cell_clip=float(self.cell_clip or 0),
+            forget_bias=float(self.forget_bias),
+        )
+        route = choose_route(layer)
+        if route == "cpu" and not torch.is_grad_enabled():
+            h, c = x.new_empty(state), x.new_empty(state) if has_c else None
+            # The one step's output is the final h.
+            if serve(layer, (), route, into=Result(h, h, c)) is not None:
+                return h, c
 
-        batch = x.shape[0] if x.dim() == 2 else 1
-        if x.dtype == torch.float64:
-            warn_unfused(op, "float64")
-        if plain and (x.dtype == torch.float64 or torch_is_faster(op, x, batch)):
-            return self._torch_step(cell, x, hx)
+        self._check_weights(op, layer, layer.weights[0], "", self.input_size)
+        plain = not (self.peephole or self.cell_clip or self.forget_bias or autocasts(x))
+        if route == "torch" and plain and len(shape) == 2 and (kernels := CELLS[cell].torch):
+            h0 = x.new_zeros(state) if h0 is None else h0
+            hx = (h0, h0 if c0 is None else c0) if has_c else h0
+            found = kernels.step(x, hx, *layer.weights[0][:4])
+            return found if has_c else (found, None)
 
-        x = x.view(1, batch, self.input_size)
         h0, c0 = (None if s is None else s.view(1, batch, hidden) for s in (h0, c0))
-        options = (1, float(self.cell_clip or 0), float(self.forget_bias))
-        layer = Layer(x, weights, h0, c0, None, None, None, "time_major", batch, 1, cell, *options)
-        _, h, c, _, _ = run_layer(layer)
+        _, h, c, _, _ = run_layer(layer._replace(h0=h0, c0=c0), route)
         # Copies, because truncated backpropagation calls `detach_`, which a view refuses.
         return torch.view_copy(h, state), None if c is None else torch.view_copy(c, state)
 
-    def _torch_step(self, cell: Cell, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
-        if cell == "lstm":
-            return nn.LSTMCell.forward(self, x, hx)  # type: ignore[arg-type]
-        return nn.GRUCell.forward(self, x, hx), None  # type: ignore[arg-type]
+    def _needs_torch(self, x: Any) -> bool:
+        unusual = only_torch_can(x) or not (self.input_size and self.hidden_size)
+        return unusual and not self._options()
 
 
 class LSTMCell(_Cell):
@@ -103,13 +98,13 @@ class LSTMCell(_Cell):
         self.cell_clip = cell_clip
         self.forget_bias = forget_bias
         if peephole:
-            bound = hidden_size**-0.5  # as for every other weight
-            weight = self.weight_hh.new_empty(3, hidden_size).uniform_(-bound, bound)
-            self.weight_peephole = nn.Parameter(weight)
+            self._add_peephole("", self.weight_hh)
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
+        if self._needs_torch(input):
+            return nn.LSTMCell.forward(self, input, hx)  # type: ignore[arg-type]
         return self._step("LSTMCell", "lstm", input, hx)
 
 
@@ -135,5 +130,7 @@ class GRUCell(_Cell):
         self.reset_after = reset_after
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        cell: Cell = "gru" if self.reset_after else "gru_reset_before"
+        if self._needs_torch(input):
+            return nn.GRUCell.forward(self, input, hx)  # type: ignore[arg-type]
+        cell = "gru" if self.reset_after else "gru_reset_before"
         return self._step("GRUCell", cell, input, hx)[0]

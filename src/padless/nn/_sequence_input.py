@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padless.ops._checks import check_floats, check_same_device
-from padless.ops.recurrent._layer import Layout
-from padless.ragged import Ragged
-from padless.ragged._checks import Integers, as_integers, offsets_from_lengths
-from padless.ragged._moves import to_device
-from padless.ragged._rows import with_same_rows
+from padless._core.checks import Integers, as_integers, check_floats, check_same_device
+from padless.ops.segments import Layout, offsets_from_lengths, to_device
+from padless.ragged import Ragged, with_same_rows
 
 
 class SequenceInput(NamedTuple):
@@ -21,7 +18,6 @@ class SequenceInput(NamedTuple):
     index: Tensor | None  # type: ignore[assignment]  # hides tuple.index
     layout: Layout
     batch: int
-    longest: int
 
 
 def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool) -> SequenceInput:
@@ -48,9 +44,8 @@ def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool)
             f"{op}: input must hold values of shape [N, input_size], got {list(values.shape)}."
         )
     if isinstance(input, Ragged):
-        offsets, longest = input.offsets, input._longest
-        batch = offsets.shape[0] - 1
-        return SequenceInput(values, offsets, "ragged", batch, -1 if longest is None else longest)
+        offsets = input.offsets
+        return SequenceInput(values, offsets, "ragged", offsets.shape[0] - 1)
     sizes = as_integers(op, "input.batch_sizes", input.batch_sizes)
     if input.sorted_indices is not None:
         # torch 2.11 would index by a meta tensor, and return uninitialised memory.
@@ -59,7 +54,7 @@ def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool)
         batch = input.sorted_indices.shape[0]
     else:
         batch = max(int(sizes[0]), 0) if sizes.shape[0] else 0
-    return SequenceInput(values, sizes, "packed", batch, sizes.shape[0])
+    return SequenceInput(values, sizes, "packed", batch)
 
 
 def like_input(input: Any, values: Tensor) -> Any:
@@ -105,7 +100,7 @@ def _read_padded(op: str, x: Tensor, lengths: Integers | None, batch_first: bool
         raise ValueError(f"{op}: input must have 2 or 3 dimensions, got shape {list(shape)}.")
     layout: Layout = "batch_first" if batch_first else "time_major"
     if lengths is None:
-        return SequenceInput(x, None, layout, batch, width)
+        return SequenceInput(x, None, layout, batch)
 
     lengths = as_integers(op, "lengths", lengths)
     if lengths.shape[0] != batch:
@@ -113,11 +108,10 @@ def _read_padded(op: str, x: Tensor, lengths: Integers | None, batch_first: bool
             f"{op}: lengths must hold one length for each of the {batch} rows, got "
             f"{lengths.shape[0]}, so row {min(lengths.shape[0], batch)} has no match."
         )
-    longest = None
     if lengths.device != x.device or x.is_cpu:  # a GPU kernel checks those that only it can read
-        _, longest = offsets_from_lengths(op, lengths, width=width)
+        offsets_from_lengths(op, lengths, width=width)
         lengths = to_device(lengths, x.device)
-    return SequenceInput(x, lengths, layout, batch, width if longest is None else longest)
+    return SequenceInput(x, lengths, layout, batch)
 
 
 def _check_same_packing(op: str, resets: PackedSequence, input: PackedSequence) -> None:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from padless._backend import CPU_BUILDS, backend_for
-from padless.ops._onnx import exporting
-from padless.ragged._deferred import raise_deferred
+import padless.ops._onnx  # noqa: F401
+from padless._backend import backend_for, backend_of
+from padless._core.late_errors import raise_deferred
+from padless._core.onnx import exporting
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +27,7 @@ R = TypeVar("R")
 def wants_reference(tensor: Tensor) -> bool:
     """Whether an op on `tensor` must run as plain PyTorch, which any transform can see through."""
     # An export to ONNX needs the registered op, and never runs it.
-    return (backend_for(_device_type(tensor)) == "reference" and not exporting()) or _transformed()
+    return (backend_of(tensor) in ("reference", "torch") and not exporting()) or _transformed()
 
 
 def batched(*grads: Tensor | None) -> bool:
@@ -43,17 +44,6 @@ def kernels(package: str, tensor: Tensor) -> ModuleType:
         return _load(package, "_cpu")
     raise_deferred()
     return _load(package, "_triton")
-
-
-def plain_cpu_inference() -> bool:
-    """Whether a call on CPU tensors would reach its kernel with nothing to record or convert."""
-    return not (
-        torch.is_grad_enabled()
-        or _watched()
-        or _transformed()
-        or torch._C._is_any_autocast_enabled()
-        or backend_for("cpu") not in CPU_BUILDS
-    )
 
 
 def define_op(
@@ -181,10 +171,6 @@ def _watched() -> bool:
 
 def _transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _device_type(tensor: Tensor) -> str:
-    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
 @functools.cache

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from padless._core.checks import check_same_device
 from padless.ops import lookup
-from padless.ops._checks import check_same_device
 from padless.ops.lookup import _arguments
 from padless.ops.lookup._call import EACH, Call, Lookup, Mode, result_shape
-from padless.ragged import Ragged
-from padless.ragged._checks import check_same_offsets
+from padless.ops.segments import check_same_offsets
+from padless.ragged import Ragged, in_outer_rows, innermost
 
 Ids = TypeVar("Ids", Tensor, Ragged)
 Batch = Ragged | Tensor
@@ -136,7 +136,7 @@ def embedding_bags(
             raise ValueError(f"{label}: sparse must be the same for every lookup of one table.")
         call.lookups.append(_bags(label, place, batch, table, shape[0], *its_options))
     _check_same_bags(call, ids)
-    return _arguments.in_outer_rows(ids[0], lookup.run(call))
+    return in_outer_rows(ids[0], lookup.run(call))
 
 
 def look_up_each(
@@ -177,7 +177,7 @@ def look_up_bags(
     out = lookup.run(
         Call(op, [table.contiguous()], [shape], [spec], [bool(sparse)], 0.0, by_frequency)
     )
-    return _arguments.in_outer_rows(ids, out)
+    return in_outer_rows(ids, out)
 
 
 def _bags(
@@ -192,7 +192,7 @@ def _bags(
     max_norm: float | None,
 ) -> Lookup:
     if isinstance(batch, Ragged):
-        inner = _arguments.innermost(batch)
+        inner = innermost(batch)
         ids, offsets = _arguments.checked_ids(op, inner._values, table), inner._offsets
         if ids.dim() != 1:
             raise ValueError(f"{op}: the values of ids must have shape [N], got {list(ids.shape)}.")

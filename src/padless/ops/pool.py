@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless._core.checks import check_fill, check_floats, check_number
 from padless.ops import lookup
-from padless.ops._checks import check_floats
 from padless.ops.lookup import _arguments
 from padless.ops.lookup._call import SQRTN, Call, Lookup, Mode
-from padless.ragged import Ragged
-from padless.ragged._checks import check_fill
-from padless.ragged._moves import row_of_each_item
+from padless.ops.segments import row_ids
+from padless.ragged import Ragged, in_outer_rows, innermost
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -47,13 +46,13 @@ def pool(
             "Ragged.from_padded(x, lengths) makes one from a padded tensor."
         )
     number = _arguments.mode_number("pool", mode)
-    _arguments.check_number("pool", "empty", empty)
-    inner = _arguments.innermost(x)
+    check_number("pool", "empty", empty)
+    inner = innermost(x)
     values = inner.values
     if weights is not None:
         weights = _arguments.flat_weights("pool", weights, x, number, values)
     if values.dtype in _INTEGERS and number > SQRTN:
-        return _arguments.in_outer_rows(x, _pick_integers(inner, mode, empty))
+        return in_outer_rows(x, _pick_integers(inner, mode, empty))
     if not values.is_floating_point():
         raise TypeError(
             f"pool: values must be floating point for mode {mode!r}, got {values.dtype}. Use "
@@ -68,7 +67,7 @@ def pool(
     table = values if len(item) == 1 else values.reshape(shape)
     spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)
     out = lookup.run(Call("pool", [table.contiguous()], [shape], [spec], [False], float(empty)))
-    return _arguments.in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
+    return in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
 
 
 def _pick_integers(x: Ragged, mode: Mode, empty: float) -> Tensor:
@@ -80,6 +79,6 @@ def _pick_integers(x: Ragged, mode: Mode, empty: float) -> Tensor:
         places = offsets[:-1] if mode == "first" else offsets[1:] - 1
         places = torch.where(offsets[1:] > offsets[:-1], places, total).clamp(0, total)
         return torch.cat([values, values.new_full((1, *item), empty)])[places]
-    rows = row_of_each_item(offsets, total).view(total, *[1] * len(item)).expand_as(values)
+    rows = row_ids(offsets, total).view(total, *[1] * len(item)).expand_as(values)
     out = values.new_full((offsets.shape[0] - 1, *item), empty)
     return out.scatter_reduce(0, rows, values, f"a{mode}", include_self=False)

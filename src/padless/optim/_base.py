@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from padless.ops._checks import check_floats
+from padless._core.checks import check_floats
 from padless.optim._in_backward import Stepper, release
 from padless.optim._plan import Plan
 

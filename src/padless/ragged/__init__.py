@@ -1,6 +1,22 @@
-"""The batch type, `Ragged`, and its conversions."""
+"""The batch type, `Ragged`, and its conversions. Only it and `collate` are public."""
 
 from padless.ragged._collate import collate
+from padless.ragged._lists import concatenate, from_list
+from padless.ragged._packed import Packing, PackingError
+from padless.ragged._padded import checked_lengths, unpad
 from padless.ragged._ragged import Ragged
+from padless.ragged._rows import in_outer_rows, innermost, with_same_rows
 
-__all__ = ["Ragged", "collate"]
+__all__ = [
+    "Packing",
+    "PackingError",
+    "Ragged",
+    "checked_lengths",
+    "collate",
+    "concatenate",
+    "from_list",
+    "in_outer_rows",
+    "innermost",
+    "unpad",
+    "with_same_rows",
+]

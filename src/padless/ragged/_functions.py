@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
-from padless.ragged import _allowed, _lists, _moves, _ragged
+from padless import _torch
+from padless.ops import segments
+from padless.ragged import _allowed, _lists, _ragged
 from padless.ragged._rows import with_same_rows
 
 Function: TypeAlias = Callable[..., Any]
@@ -32,12 +33,10 @@ _ADVICE = (
 )
 
 
+# torch 2.11's Dynamo cannot use an operator's name as a key unless it is told that it is constant.
+@_torch.constant_result
 def _name_of(func: Function) -> str:
     return getattr(func, "__name__", "This function")
-
-
-# torch 2.11's Dynamo cannot use an operator's name as a key unless it is told that it is constant.
-_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -105,7 +104,7 @@ def _operand(op: str, batch: _ragged.Ragged, arg: Any) -> Any:
 
 def _repeat_by_row(batch: _ragged.Ragged, per_row: Tensor) -> Tensor:
     values = batch.values
-    rows = _moves.row_of_each_item(batch.offsets, _ragged.count_items("Ragged", values))
+    rows = segments.row_ids(batch.offsets, _ragged.count_items("Ragged", values))
     per_item = per_row.index_select(0, rows)
     return _repeat_by_row(values, per_item) if isinstance(values, _ragged.Ragged) else per_item
 
@@ -114,7 +113,7 @@ def _with_rows(batch: _ragged.Ragged, result: Any) -> Any:
     if isinstance(result, Tensor):
         # Only a loss that was asked to reduce gives a scalar.
         return batch.with_flat_values(result) if result.dim() else result
-    return pytree.tree_map(batch.with_flat_values, result)
+    return type(result)([batch.with_flat_values(part) for part in result])
 
 
 def _argument(args: Args, kwargs: Kwargs, position: int, name: str, default: Any = None) -> Any:
@@ -254,7 +253,10 @@ def _classification_loss(op: str, func: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _equal(op: str, func: Function, args: Args, kwargs: Kwargs) -> bool:
-    first, second = (pytree.tree_leaves(arg) for arg in [*args, *kwargs.values()])
+    first, second = (
+        (arg.flat_values, *arg._levels) if isinstance(arg, _ragged.Ragged) else (arg,)
+        for arg in [*args, *kwargs.values()]
+    )
     return len(first) == len(second) and all(map(torch.equal, first, second))
 
 

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.ragged import _checks, _moves, _ragged
+from padless import _torch
+from padless._core.late_errors import await_checks
+from padless.ops import segments
+from padless.ragged import _ragged
 from padless.ragged._rows import with_same_rows
 
 _OP = "Ragged[]"
@@ -87,13 +90,13 @@ def _is_all(part: slice) -> bool:
 def _take(values: Any, index: Tensor, distinct: bool) -> Any:
     if isinstance(values, _ragged.Ragged):
         return _gather_rows(values, index, distinct)
-    return _moves.take(values, index) if distinct else values.index_select(0, index)
+    return segments.gather_items(values, index) if distinct else values.index_select(0, index)
 
 
 def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool) -> Any:
     """A batch whose row `b` has `lengths[b]` items of `values`, from `starts[b]` by `step`."""
-    _checks.await_checks(starts)
-    offsets = _checks.running_sum(lengths)
+    await_checks(starts)
+    offsets = segments.running_sum(lengths)
     total = longest = None
     if not torch.compiler.is_compiling():
         # The host needs the size of the result, so the longest length costs no further wait.
@@ -101,7 +104,7 @@ def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool
         total = int(on_host[-1])
         shortest, longest = map(int, on_host.diff().aminmax()) if len(lengths) else (0, 0)
         _check_span(0, shortest, longest, _ragged.count_items(_OP, values))
-    rows, steps = _moves.coordinates(offsets, total)
+    rows, steps = segments.coordinates(offsets, total)
     index = starts.index_select(0, rows) + (steps if step == 1 else steps * step)
     return _ragged.Ragged._trusted(_take(values, index, distinct), offsets, longest)
 
@@ -117,7 +120,7 @@ def _one_row(batch: _ragged.Ragged, row: int) -> Any:
     if not -count <= row < count:
         raise IndexError(f"{_OP}: row {row} is out of range for a batch of {count} rows.")
     row = row + count if row < 0 else row
-    _checks.await_checks(batch.offsets)
+    await_checks(batch.offsets)
     return _between(batch.values, *batch.offsets[row : row + 2].tolist())
 
 
@@ -130,9 +133,9 @@ def _between(values: Any, start: int, end: int) -> Any:
         inner = _between(values.values, offsets[0].item(), offsets[-1].item())
         return _ragged.Ragged._trusted(inner, offsets - offsets[0])
     if torch.compiler.is_compiling():
-        torch._check(start >= 0)
-        torch._check(start <= end)
-        torch._check(end <= values.shape[0])
+        _torch.check(start >= 0)
+        _torch.check(start <= end)
+        _torch.check(end <= values.shape[0])
     return values.narrow(0, start, end - start)
 
 
@@ -143,7 +146,7 @@ def _slice_rows(batch: _ragged.Ragged, rows: slice) -> _ragged.Ragged:
     chosen = range(batch.offsets.shape[0] - 1)[rows]
     start, stop, step = chosen.start, chosen.stop, chosen.step
     if step == 1:
-        _checks.await_checks(batch.offsets)
+        await_checks(batch.offsets)
         return _between(batch, start, max(start, stop))
     count = len(chosen)
     return _gather_rows(batch, start + step * torch.arange(count, device=batch.device), True)
@@ -157,8 +160,8 @@ def _select_rows(batch: _ragged.Ragged, rows: Tensor) -> _ragged.Ragged:
             raise IndexError(f"{_OP}: the mask has {rows.shape[0]} entries for {count} rows.")
         rows = rows.nonzero().squeeze(1)
     else:
-        rows = _checks.checked_indices(_OP, rows, count)
-    return _gather_rows(batch, _moves.to_device(rows, batch.device), distinct)
+        rows = segments.checked_indices(_OP, rows, count)
+    return _gather_rows(batch, segments.to_device(rows, batch.device), distinct)
 
 
 def _gather_rows(batch: _ragged.Ragged, rows: Tensor, distinct: bool) -> _ragged.Ragged:
@@ -168,7 +171,7 @@ def _gather_rows(batch: _ragged.Ragged, rows: Tensor, distinct: bool) -> _ragged
 
 def _one_step(batch: _ragged.Ragged, step: int) -> Any:
     offsets, _ = batch._rechecked(_OP)
-    return _take(batch.values, _checks.step_positions(_OP, offsets, step), True)
+    return _take(batch.values, segments.step_positions(_OP, offsets, step), True)
 
 
 def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
@@ -212,7 +215,7 @@ def _filter(batch: _ragged.Ragged, mask: _ragged.Ragged) -> _ragged.Ragged:
         if not isinstance(batch.values, _ragged.Ragged):
             raise IndexError(f"{_OP}: the mask has more ragged dimensions than the batch.")
         return batch.with_values(_filter(batch.values, mask.values))
-    _checks.await_checks(batch._rechecked(_OP)[0])
-    offsets = _checks.running_sum(mask.values).index_select(0, batch.offsets)
+    await_checks(batch._rechecked(_OP)[0])
+    offsets = segments.running_sum(mask.values).index_select(0, batch.offsets)
     kept = _take(batch.values, mask.values.nonzero().squeeze(1), True)
     return _ragged.Ragged._trusted(kept, offsets)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.ragged import _checks, _ragged
+from padless.ops import segments
+from padless.ragged import _ragged
 
 
 def from_list(
@@ -131,6 +132,6 @@ def concatenate(op: str, parts: Sequence[Any]) -> Any:
     if not all(isinstance(part, _ragged.Ragged) for part in parts):
         raise TypeError(f"{op}: cannot join a Ragged and a tensor along dimension 0.")
     values = concatenate(op, [part.values for part in parts])
-    offsets = _checks.running_sum(torch.cat([part.lengths for part in parts]))
+    offsets = segments.running_sum(torch.cat([part.lengths for part in parts]))
     longest = [part._longest for part in parts]
     return _ragged.Ragged._trusted(values, offsets, None if None in longest else max(longest))

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from padless import _torch
 from padless.ragged import _allowed, _functions
 
 _OPERANDS = (int, float, complex, Tensor, np.ndarray, np.generic, torch.SymInt, torch.SymFloat)
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _only_inlined(function: F) -> F:
-    """Keep torch.compile from starting a graph at `function`. It may still trace through it.
-
-    After a graph break it would, with no guard on which torch function it was given, and the graph
-    made for an addition would then serve a subtraction.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+# Each function that is given a torch function is `only_inlined`. After a graph break, torch.compile
+# would start a graph at it with no guard on which it was given, and the graph made for an addition
+# would then serve a subtraction.
 
 
 def _unary(func: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @_only_inlined
+    @_torch.only_inlined
     def method(self: Any) -> Any:
         return self.with_flat_values(func(self.flat_values))
 
@@ -39,7 +31,7 @@ def _unary(func: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     func = getattr(operator, f"__{op}__")
 
-    @_only_inlined
+    @_torch.only_inlined
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, (Operators, *_OPERANDS)):
             return NotImplemented
@@ -56,7 +48,7 @@ class Operators:
     __array_ufunc__ = None
 
     @classmethod
-    @_only_inlined
+    @_torch.only_inlined
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -95,7 +87,7 @@ class Operators:
 
 
 def _method(name: str, func: Callable[..., Any], rule: _functions.Rule) -> Callable[..., Any]:
-    @_only_inlined
+    @_torch.only_inlined
     def method(*args: Any, **kwargs: Any) -> Any:
         return rule(name, func, args, kwargs)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padless.ragged import _moves
-from padless.ragged._checks import first_true, running_sum
+from padless._core.checks import first_true
+from padless.ops import segments
+from padless.ops.segments import running_sum
 
 
 class Packing(NamedTuple):
@@ -42,7 +43,7 @@ class Packing(NamedTuple):
         order = None
         if not enforce_sorted:
             # Not a stable sort, so that ties fall as they do in torch.
-            order = _moves.to_device(torch.sort(lengths, descending=True).indices, device)
+            order = segments.to_device(torch.sort(lengths, descending=True).indices, device)
         elif (rises := lengths[1:] > lengths[:-1]).any():
             row = first_true(rises) + 1
             raise PackingError(
@@ -50,7 +51,7 @@ class Packing(NamedTuple):
                 f"has length {int(lengths[row])} after {int(lengths[row - 1])}. "
                 "Pass enforce_sorted=False."
             )
-        return Packing._locate(lengths, _count_above(lengths), order, device)
+        return Packing._locate(lengths, segments.count_above(lengths), order, device)
 
     @staticmethod
     def of(op: str, packed: PackedSequence) -> Packing:
@@ -67,7 +68,7 @@ class Packing(NamedTuple):
             raise PackingError(
                 f"{op}: batch_sizes add up to {total}, but data has {data.shape[0]} items."
             )
-        lengths = _count_above(batch_sizes)
+        lengths = segments.count_above(batch_sizes)
         if ranks is not None:
             host_ranks = ranks.cpu().long()
             if not torch.equal(host_ranks.sort().values, torch.arange(len(lengths), device="cpu")):
@@ -77,7 +78,7 @@ class Packing(NamedTuple):
                 )
             lengths = lengths[host_ranks]
         # Like torch, go by unsorted_indices alone.
-        order = None if ranks is None else _moves.invert(ranks.long()).to(data.device)
+        order = None if ranks is None else segments.invert(ranks.long()).to(data.device)
         return Packing._locate(lengths, batch_sizes, order, data.device)
 
     @staticmethod
@@ -85,7 +86,7 @@ class Packing(NamedTuple):
         lengths: Tensor, batch_sizes: Tensor, order: Tensor | None, device: torch.device
     ) -> Packing:
         starts = running_sum(batch_sizes)
-        steps, ranks = _moves.coordinates(_moves.to_device(starts, device), int(starts[-1]))
+        steps, ranks = segments.coordinates(segments.to_device(starts, device), int(starts[-1]))
         rows = ranks if order is None else order.index_select(0, ranks)
         return Packing(lengths, batch_sizes, order, rows, steps)
 
@@ -94,24 +95,19 @@ class Packing(NamedTuple):
         return offsets.index_select(0, self.rows) + self.steps
 
     def pack(self, values: Tensor, offsets: Tensor) -> PackedSequence:
-        data = _moves.take(values, self.positions(offsets))
+        data = segments.gather_items(values, self.positions(offsets))
         return PackedSequence(data, self.batch_sizes, self.order)
 
     def pack_padded(self, padded: Tensor, batch_first: bool) -> PackedSequence:
-        data = _moves.from_grid(padded, self.rows, self.steps, batch_first)
+        data = segments.from_grid(padded, self.rows, self.steps, batch_first)
         return PackedSequence(data, self.batch_sizes, self.order)
 
     def pad(self, data: Tensor, width: int, batch_first: bool, fill: float) -> Tensor:
         count = self.lengths.shape[0]
         if batch_first:
-            return _moves.to_grid(data, self.rows, self.steps, (count, width), fill)
-        return _moves.to_grid(data, self.steps, self.rows, (width, count), fill)
+            return segments.to_grid(data, self.rows, self.steps, (count, width), fill)
+        return segments.to_grid(data, self.steps, self.rows, (width, count), fill)
 
 
 class PackingError(ValueError, RuntimeError):
     """A batch that cannot be packed. Code written for torch catches it as a RuntimeError."""
-
-
-def _count_above(sizes: Tensor) -> Tensor:
-    """`out[i]` is the number of `sizes` above `i`. Turns lengths into batch sizes, and back."""
-    return (sizes.shape[0] - torch.bincount(sizes).cumsum(0))[:-1]

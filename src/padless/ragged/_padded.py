@@ -7,8 +7,10 @@ import operator
 import torch
 from torch import Tensor
 
-from padless.ragged import _checks, _moves
-from padless.ragged._checks import Integers
+from padless import _torch
+from padless._core.checks import Integers, as_integers, check_fill
+from padless._core.late_errors import await_checks
+from padless.ops import segments
 
 
 def checked_lengths(
@@ -23,13 +25,13 @@ def checked_lengths(
             f"got {list(padded.shape)}."
         )
     count, width = padded.shape[:2] if batch_first else (padded.shape[1], padded.shape[0])
-    lengths = _checks.as_integers(op, "lengths", lengths)
+    lengths = as_integers(op, "lengths", lengths)
     if lengths.shape[0] != count:
         raise ValueError(
             f"{op}: the padded batch has {count} rows (batch_first={batch_first}), but lengths "
             f"has {lengths.shape[0]}."
         )
-    return lengths, *_checks.offsets_from_lengths(op, lengths, width=width)
+    return lengths, *segments.offsets_from_lengths(op, lengths, width=width)
 
 
 def unpad(
@@ -39,12 +41,12 @@ def unpad(
     lengths, offsets, longest = checked_lengths(op, padded, lengths, batch_first)
     total = None
     if not torch.compiler.is_compiling():
-        # The result's size has to reach the host in any case, so it can judge the lengths too.
+        # The result's size has to reach the host in any case, so it can check the lengths too.
         if longest is None:
             return unpad(op, padded, lengths.cpu(), batch_first)
         total = int(offsets[-1])
-    offsets = _moves.to_device(offsets, padded.device)
-    values = _moves.from_grid(padded, *_moves.coordinates(offsets, total), batch_first)
+    offsets = segments.to_device(offsets, padded.device)
+    values = segments.from_grid(padded, *segments.coordinates(offsets, total), batch_first)
     return values, offsets, longest
 
 
@@ -60,30 +62,30 @@ def pad(
     op = "Ragged.to_padded"
     if side not in ("left", "right"):
         raise ValueError(f"{op}: padding_side must be 'left' or 'right', got {side!r}.")
-    _checks.check_fill(op, "fill", fill, values.dtype)
-    lengths = offsets[1:] - offsets[:-1]
+    check_fill(op, "fill", fill, values.dtype)
+    lengths = segments.lengths_of(offsets)
     if width is None:
         width = longest if longest is not None else _fetch_longest(lengths)
     elif not isinstance(width, torch.SymInt) and (width := operator.index(width)) < 0:
         raise ValueError(f"{op}: length must be at least 0, got {width}.")
     elif longest is None or longest > width:
-        offsets, _ = _checks.offsets_from_lengths(op, lengths, width=width)
+        offsets, _ = segments.offsets_from_lengths(op, lengths, width=width)
 
-    rows, steps = _moves.coordinates(offsets, values.shape[0])
+    rows, steps = segments.coordinates(offsets, values.shape[0])
     if side == "left":
         steps = steps + (width - lengths).index_select(0, rows)
     if longest is None:
-        # Stay in bounds while a device's verdict on the lengths is still to come.
+        # Stay in bounds while the device's check of the lengths is still to come.
         steps = steps.clamp(0, width - 1)
         if not torch.compiler.is_compiling() and values.shape[0] > lengths.shape[0] * width:
-            _checks.await_checks(offsets)  # it is certain to be bad, and the grid may be empty
+            await_checks(offsets)  # it is certain to be bad, and the grid may be empty
     if batch_first:
-        return _moves.to_grid(values, rows, steps, (lengths.shape[0], width), fill)
-    return _moves.to_grid(values, steps, rows, (width, lengths.shape[0]), fill)
+        return segments.to_grid(values, rows, steps, (lengths.shape[0], width), fill)
+    return segments.to_grid(values, steps, rows, (width, lengths.shape[0]), fill)
 
 
 def _fetch_longest(lengths: Tensor) -> int:
-    _checks.await_checks(lengths)
+    await_checks(lengths)
     longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
-    torch._check(longest >= 0)
+    _torch.check(longest >= 0)
     return longest

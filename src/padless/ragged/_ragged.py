@@ -9,10 +9,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
-from padless.ragged import _arrow, _checks, _indexing, _lists, _moves, _padded, _repr
-from padless.ragged._checks import Integers
+from padless import _torch
+from padless._core.checks import Integers, as_integers, differ
+from padless._core.late_errors import await_checks
+from padless.ops import segments
+from padless.ragged import _arrow, _indexing, _lists, _padded, _repr
 from padless.ragged._operators import Operators
 from padless.ragged._packed import Packing
 
@@ -20,6 +22,7 @@ from padless.ragged._packed import Packing
 class Ragged(Operators):
     """`B` sequences of any lengths, zero included, laid end to end.
 
+    Others call this a jagged, nested or varlen batch, and its offsets `cu_seqlens` or a LoD.
     Its dimensions count as `[B, ragged, features...]`. Indexing, arithmetic and the torch
     functions that stay within an item work on it; one that would mix rows raises an error.
 
@@ -42,10 +45,10 @@ class Ragged(Operators):
 
     def __init__(self, values: Tensor | Ragged, offsets: Integers) -> None:
         total = count_items("Ragged", values)
-        offsets = _checks.as_integers("Ragged", "offsets", offsets)
-        offsets, self._known_longest = _checks.checked_offsets("Ragged", offsets, total)
+        offsets = as_integers("Ragged", "offsets", offsets)
+        offsets, self._known_longest = segments.checked_offsets("Ragged", offsets, total)
         self._values = values
-        self._offsets = _moves.to_device(offsets, values.device)
+        self._offsets = segments.to_device(offsets, values.device)
 
     @staticmethod
     def _trusted(values: Any, offsets: Tensor, longest: int | None = None) -> Ragged:
@@ -66,9 +69,9 @@ class Ragged(Operators):
         """
         op = "Ragged.from_lengths"
         total = count_items(op, values)
-        lengths = _checks.as_integers(op, "lengths", lengths)
-        offsets, longest = _checks.offsets_from_lengths(op, lengths, total=total)
-        return Ragged._trusted(values, _moves.to_device(offsets, values.device), longest)
+        lengths = as_integers(op, "lengths", lengths)
+        offsets, longest = segments.offsets_from_lengths(op, lengths, total=total)
+        return Ragged._trusted(values, segments.to_device(offsets, values.device), longest)
 
     @staticmethod
     def from_list(
@@ -111,8 +114,10 @@ class Ragged(Operators):
     def from_packed(packed: PackedSequence) -> Ragged:
         """The rows of a PackedSequence, in the order they had before packing."""
         packing = Packing.of("Ragged.from_packed", packed)
-        offsets = _moves.to_device(_checks.running_sum(packing.lengths), packed.data.device)
-        values = _moves.spread(packed.data, packing.positions(offsets), packed.data.shape[0])
+        offsets = segments.to_device(segments.running_sum(packing.lengths), packed.data.device)
+        values = segments.scatter_items(
+            packed.data, packing.positions(offsets), packed.data.shape[0]
+        )
         return Ragged._trusted(values, offsets, packing.batch_sizes.shape[0])
 
     @staticmethod
@@ -124,10 +129,8 @@ class Ragged(Operators):
         if nested.layout != torch.jagged:
             return _lists.from_list(op, list(nested.unbind()), nested.dtype, None)
         jagged: Any = nested
-        if jagged._ragged_idx != 1:
-            raise ValueError(
-                f"{op}: the ragged dimension must be 1, got {jagged._ragged_idx}. Transpose it."
-            )
+        if (dim := _torch.ragged_dim(nested)) != 1:
+            raise ValueError(f"{op}: the ragged dimension must be 1, got {dim}. Transpose it.")
         if jagged.lengths() is None:
             return Ragged(jagged.values(), jagged.offsets())
         starts, lengths = jagged.offsets()[:-1].long(), jagged.lengths().long()
@@ -154,7 +157,7 @@ class Ragged(Operators):
     @property
     def lengths(self) -> Tensor:
         """`[B]` int64: the number of items in each row."""
-        return self._offsets[1:] - self._offsets[:-1]
+        return segments.lengths_of(self._offsets)
 
     @property
     def flat_values(self) -> Tensor:
@@ -206,7 +209,7 @@ class Ragged(Operators):
         if torch.compiler.is_compiling():
             return None
         if self._known_longest is None and self._offsets.is_cpu:
-            self._known_longest = _checks.longest_row(self._offsets)
+            self._known_longest = segments.longest_row(self._offsets)
         return self._known_longest
 
     def _rechecked(self, op: str) -> tuple[Tensor, int | None]:
@@ -217,7 +220,7 @@ class Ragged(Operators):
         """
         offsets = self._offsets
         if offsets.is_cpu and (torch.compiler.is_compiling() or type(offsets) is Tensor):
-            return _checks.checked_offsets(op, offsets, count_items(op, self._values))
+            return segments.checked_offsets(op, offsets, count_items(op, self._values))
         return offsets, self._longest
 
     def __len__(self) -> int:
@@ -249,7 +252,7 @@ class Ragged(Operators):
         count, expected = count_items(op, values), count_items(op, self._values)
         # Reading the remembered length while tracing would specialise the graph on it.
         tracing = torch.compiler.is_compiling()
-        if _checks.differ(count, expected) if tracing else count != expected:
+        if differ(count, expected) if tracing else count != expected:
             raise ValueError(f"{op}: the rows hold {expected} items, but values has {count}.")
         offsets = self._offsets
         if values.device != offsets.device:
@@ -275,7 +278,7 @@ class Ragged(Operators):
         if values.device == self.device:
             return Ragged._trusted(values, self._offsets, self._longest)
         offsets, longest = self._rechecked("Ragged.to")
-        offsets = _moves.to_device(offsets, values.device, non_blocking)
+        offsets = segments.to_device(offsets, values.device, non_blocking)
         return Ragged._trusted(values, offsets, longest)
 
     def type_as(self, other: Tensor | Ragged) -> Ragged:
@@ -323,7 +326,7 @@ class Ragged(Operators):
         """Copy into the PackedSequence that torch would build. No row may be empty."""
         op = "Ragged.to_packed"
         values = self._tensor_values(op)
-        _checks.await_checks(self._rechecked(op)[0])
+        await_checks(self._rechecked(op)[0])
         packing = Packing.plan(op, self.lengths, values.device, enforce_sorted=False)
         return packing.pack(values, self._offsets)
 
@@ -349,7 +352,7 @@ class Ragged(Operators):
         """The rows, as views. With a feature dimension as `dim`, one Ragged for each entry."""
         if dim not in (0, -self.ndim):
             return torch.unbind(self, dim)  # type: ignore[arg-type]
-        _checks.await_checks(self._rechecked("Ragged.unbind")[0])
+        await_checks(self._rechecked("Ragged.unbind")[0])
         if isinstance(self._values, Ragged):
             # One split for all rows keeps the gradient linear in the items.
             inner = self._values
@@ -363,7 +366,7 @@ class Ragged(Operators):
 
     def tolist(self) -> list[Any]:
         """The rows as nested Python lists."""
-        _checks.await_checks(self._rechecked("Ragged.tolist")[0])
+        await_checks(self._rechecked("Ragged.tolist")[0])
         items = self._values.tolist()
         return [items[start:end] for start, end in pairwise(self._offsets.tolist())]
 
@@ -383,18 +386,5 @@ def count_items(op: str, values: Tensor | Ragged) -> int:
     return shape[0]
 
 
-def _flatten_with_keys(batch: Ragged) -> tuple[list[tuple[Any, Any]], None]:
-    return [
-        (pytree.GetAttrKey("values"), batch._values),
-        (pytree.GetAttrKey("offsets"), batch._offsets),
-    ], None
-
-
-pytree.register_pytree_node(
-    Ragged,
-    lambda batch: ([batch._values, batch._offsets], None),
-    lambda children, _: Ragged._trusted(*children),
-    serialized_type_name="padless.Ragged",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+_torch.register_pytree(Ragged, "padless.Ragged", ("values", "offsets"), Ragged._trusted)
 torch.serialization.add_safe_globals([Ragged])

@@ -1,18 +1,18 @@
-"""Agreement between the rows of several batches."""
+"""The levels of a batch, and agreement between the rows of several."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from padless.ragged._checks import check_same_offsets, differ
+from padless._core.checks import differ
+from padless.ops.segments import check_same_offsets
+from padless.ragged import _ragged
 
-if TYPE_CHECKING:
-    from padless.ragged._ragged import Ragged
 
-
-def with_same_rows(op: str, first: Ragged, *others: Ragged) -> Ragged:
+def with_same_rows(op: str, first: _ragged.Ragged, *others: _ragged.Ragged) -> _ragged.Ragged:
     """Return `first`, after checking that `others` have the same offsets at every level."""
     levels = first._levels
     for other in others:
@@ -35,3 +35,17 @@ def with_same_rows(op: str, first: Ragged, *others: Ragged) -> Ragged:
                     f"and another has {other_size}."
                 )
     return first
+
+
+def innermost(batch: _ragged.Ragged) -> _ragged.Ragged:
+    """The level of `batch` whose values are a tensor."""
+    while isinstance(batch._values, _ragged.Ragged):
+        batch = batch._values
+    return batch
+
+
+def in_outer_rows(batch: _ragged.Ragged | Tensor, pooled: Tensor) -> Any:
+    """`pooled`, which has a row for each innermost sequence, under `batch`'s other levels."""
+    if isinstance(batch, _ragged.Ragged) and isinstance(batch._values, _ragged.Ragged):
+        return batch.with_values(in_outer_rows(batch._values, pooled))
+    return pooled

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.ops._checks import FLOAT_DTYPES
+from padless._core.dtypes import FLOAT_DTYPES
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 

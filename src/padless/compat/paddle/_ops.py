@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless._core.checks import check_choice, check_floats, check_number, check_probability
 from padless.compat.paddle._arguments import table_dtype, table_size
 from padless.compat.paddle._scope import global_scope
-from padless.ops._checks import check_choice, check_floats, check_probability
 from padless.ops.dropout_add import Batch, Mode, check_options, dropout_add
 from padless.ops.embedding import embedding_bags, look_up_bags
 from padless.ops.lookup import _call
-from padless.ops.lookup._arguments import check_number
 from padless.ops.pool import pool
 from padless.ragged import Ragged
 

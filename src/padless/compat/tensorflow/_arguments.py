@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.ops._checks import check_floats, check_same_device
-from padless.ops.lookup._arguments import check_number
+from padless._core.checks import check_floats, check_number, check_same_device
 
 Array: TypeAlias = Tensor | np.ndarray[Any, Any]
 

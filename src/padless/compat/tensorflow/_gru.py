@@ -8,8 +8,7 @@ from torch import Tensor
 
 from padless.compat.tensorflow import _arguments, _layouts
 from padless.compat.tensorflow._arguments import Array
-from padless.ops.recurrent import layer_gradients, run_layer
-from padless.ops.recurrent._layer import KEEP_GATES, Layer
+from padless.ops.recurrent import KEEP_GATES, Layer, Upstream, layer_gradients, run_layer
 
 
 class GRUOutputs(NamedTuple):
@@ -59,7 +58,7 @@ def gru_block_cell(
         tensor([[0.3808]])
     """
     given = _read("gru_block_cell", (x, h_prev, w_ru, w_c, b_ru, b_c))
-    result = run_layer(_layer(given), KEEP_GATES)
+    result = run_layer(_layer(given))
     assert result.gates is not None
     r, u, c = _layouts.blocks(result.gates.squeeze(0), 3)
     return GRUOutputs(r, u, c, result.output.squeeze(0))
@@ -88,7 +87,7 @@ def gru_block_cell_grad(
     gates = _layouts.side_by_side([given["r"], given["u"], given["c"]])
     h = torch.lerp(given["c"], given["h_prev"], given["u"])
     saved = (h[None], gates[None], given["d_h"][None])
-    found = layer_gradients(_layer(given), *saved, None, of_x=True, of_gates=True)
+    found = layer_gradients(_layer(given), Upstream(*saved, of_x=True, of_gates=True))
     assert found.x is not None and found.gates is not None
     of_r_and_u, of_c = found.gates[0].split([2 * h.shape[1], h.shape[1]], dim=1)
     return GRUGradients(found.x[0], found.h0[0], of_c, of_r_and_u)
@@ -106,5 +105,7 @@ def _read(op: str, inputs: tuple[Array, ...]) -> dict[str, Tensor]:
 
 def _layer(given: Mapping[str, Tensor]) -> Layer:
     x, weights, h0 = given["x"][None], _layouts.gru_weights(given), given["h_prev"][None]
-    batch = x.shape[1]
-    return Layer(x, weights, h0, None, None, None, None, "time_major", batch, 1, "gru_reset_before")
+    _, batch, hidden = h0.shape
+    return Layer(
+        "gru_reset_before", x, [weights], "time_major", batch, hidden, h0=h0, keep=KEEP_GATES
+    )

@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from padless import _torch
+from padless.ops.recurrent import Weights
+
 PEEPHOLES = ("wci", "wcf", "wco")
 
 # For each of the kernels' gates, its place in TensorFlow's order. Each is its own inverse.
@@ -39,14 +42,15 @@ def gru_shapes(inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def lstm_weights(given: Mapping[str, Tensor], order: Order, peephole: bool) -> list[Tensor]:
-    """The weights of a `Layer`."""
+def lstm_weights(given: Mapping[str, Tensor], order: Order, peephole: bool) -> Weights:
     w, b = reorder(given["w"], order, dim=1), reorder(given["b"], order)
     weights = _split(w, b, b.shape[0] // 4)
-    return [*weights, torch.stack([given[name] for name in PEEPHOLES])] if peephole else weights
+    if peephole:
+        return weights._replace(peephole=torch.stack([given[name] for name in PEEPHOLES]))
+    return weights
 
 
-def gru_weights(given: Mapping[str, Tensor]) -> list[Tensor]:
+def gru_weights(given: Mapping[str, Tensor]) -> Weights:
     w, b = torch.cat([given["w_ru"], given["w_c"]], 1), torch.cat([given["b_ru"], given["b_c"]])
     return _split(w, b, b.shape[0] // 3)
 
@@ -54,7 +58,7 @@ def gru_weights(given: Mapping[str, Tensor]) -> list[Tensor]:
 def side_by_side(gates: Sequence[Tensor]) -> Tensor:
     """`torch.cat(gates, -1)`, without the copy if they are the views that a forward op returned."""
     first = gates[0]
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or _torch.functorch_active():
         return torch.cat(list(gates), -1)
     width = first.shape[-1]
     adjacent = first.stride(-1) == 1 and all(
@@ -74,6 +78,6 @@ def blocks(gates: Tensor, count: int) -> list[Tensor]:
     return [gates.narrow(-1, place * width, width) for place in range(count)]
 
 
-def _split(w: Tensor, b: Tensor, hidden: int) -> list[Tensor]:
+def _split(w: Tensor, b: Tensor, hidden: int) -> Weights:
     on_input, on_state = w.split([w.shape[0] - hidden, hidden])
-    return [on_input.T.contiguous(), on_state.T.contiguous(), b, torch.zeros_like(b)]
+    return Weights(on_input.T.contiguous(), on_state.T.contiguous(), b, torch.zeros_like(b))

@@ -12,7 +12,7 @@ from padless.nn import GRU, LSTM
 
 Module = TypeVar("Module", LSTM, GRU)
 
-_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_peephole")
+_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")
 
 
 def lstm_from_block(
@@ -68,9 +68,11 @@ def gru_from_block(
     return build(GRU, [_layouts.gru_weights(given)], batch_first=batch_first, reset_after=False)
 
 
-def build(kind: type[Module], directions: Sequence[Sequence[Tensor]], **options: Any) -> Module:
-    """A module of one layer, holding a copy of each direction's weights in `Layer`'s order."""
-    on_input, on_state, *rest = directions[0]
+def build(
+    kind: type[Module], directions: Sequence[Sequence[Tensor | None]], **options: Any
+) -> Module:
+    """A module of one layer, holding a copy of each direction's weights in `Weights`' order."""
+    on_input, on_state, *rest = [weight for weight in directions[0] if weight is not None]
     options.update(bias=bool(rest), bidirectional=len(directions) == 2, dtype=on_input.dtype)
     # On the meta device, the initial weights draw nothing from the caller's random stream.
     module = kind(on_input.shape[1], on_state.shape[1], device="meta", **options)
@@ -79,6 +81,7 @@ def build(kind: type[Module], directions: Sequence[Sequence[Tensor]], **options:
             f"{name}_l0{suffix}": weight
             for suffix, weights in zip(("", "_reverse"), directions, strict=False)
             for name, weight in zip(_PARAMETERS, weights, strict=False)
+            if weight is not None
         }
     )
     return module

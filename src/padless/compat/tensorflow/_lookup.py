@@ -7,13 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from padless._core.checks import check_choice, check_same_device
 from padless.compat.tensorflow import _arguments
 from padless.compat.tensorflow._arguments import Array
-from padless.ops._checks import check_choice, check_same_device
 from padless.ops.embedding import look_up_bags
-from padless.ops.lookup._arguments import checked_ids, in_outer_rows, innermost
-from padless.ragged import Ragged
-from padless.ragged._rows import with_same_rows
+from padless.ops.lookup._arguments import checked_ids
+from padless.ragged import Ragged, in_outer_rows, innermost, with_same_rows
 
 _OP = "safe_embedding_lookup_sparse"
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from padless.compat.tensorflow import _arguments, _layouts
 from padless.compat.tensorflow._arguments import Array
 from padless.compat.tensorflow._layouts import ICFO, IFCO, Order
-from padless.ops.recurrent import layer_gradients, run_layer
-from padless.ops.recurrent._layer import KEEP_GATES, Gradients, Layer
+from padless.ops.recurrent import KEEP_GATES, Gradients, Layer, Upstream, layer_gradients, run_layer
 
 
 class LSTMOutputs(NamedTuple):
@@ -225,7 +224,9 @@ def lstm_block_cell_grad(
     inputs = (x, cs_prev, h_prev, w, wci, wcf, wco, b, cs_grad, h_grad, i, cs, f, o, ci, co)
     given = _read("lstm_block_cell_grad", inputs, one_step=True)
     layer = _layer(given, 1, ICFO, use_peephole)
-    found = layer_gradients(layer, *_saved(given, 1), of_weights=bool(use_peephole), of_gates=True)
+    found = layer_gradients(
+        layer, _saved(given, 1)._replace(of_weights=bool(use_peephole), of_gates=True)
+    )
     assert found.c0 is not None and found.gates is not None
     dicfo = _layouts.reorder(found.gates[0], ICFO, dim=1)
     return LSTMCellGradients(found.c0[0], dicfo, *_peephole_gradients(found, use_peephole))
@@ -256,19 +257,23 @@ def _steps(op: str, seq_len_max: int | Array, given: Mapping[str, Tensor]) -> in
 
 
 def _layer(
-    given: Mapping[str, Tensor], steps: int, order: Order, peephole: bool, *options: float
+    given: Mapping[str, Tensor],
+    steps: int,
+    order: Order,
+    peephole: bool,
+    cell_clip: float = 0.0,
+    forget_bias: float = 0.0,
 ) -> Layer:
     x, h0, c0 = given["x"], given["h_prev"][None], given["cs_prev"][None]
     x = x if steps == x.shape[0] else x[:steps]  # even a whole slice copies its gradient
     weights = _layouts.lstm_weights(given, order, peephole)
-    batch = x.shape[1]
-    return Layer(
-        x, weights, h0, c0, None, None, None, "time_major", batch, steps, "lstm", 1, *options
-    )
+    _, batch, hidden = h0.shape
+    layer = Layer("lstm", x, [weights], "time_major", batch, hidden, h0=h0, c0=c0, keep=KEEP_GATES)
+    return layer._replace(cell_clip=cell_clip, forget_bias=forget_bias)
 
 
 def _forward(layer: Layer, steps: int) -> LSTMOutputs:
-    result = run_layer(layer, KEEP_GATES)
+    result = run_layer(layer)
     assert result.states is not None and result.gates is not None
     h, cs, gates = (_extend(part, steps) for part in (result.output, result.states, result.gates))
     i, f, ci, o = _layouts.blocks(gates, 4)
@@ -282,28 +287,31 @@ def _block_gradients(
     given = _read(op, inputs)
     steps = _steps(op, seq_len_max, given)
     layer = _layer(given, steps, order, peephole)
-    found = layer_gradients(layer, *_saved(given, steps), of_x=True, of_weights=True)
-    assert found.x is not None and found.c0 is not None and found.weights is not None
-    on_input, on_state, bias = found.weights[:3]
+    found = layer_gradients(layer, _saved(given, steps)._replace(of_x=True, of_weights=True))
+    assert found.x is not None and found.c0 is not None
+    (w,) = found.weights
+    assert w.input_bias is not None
     return BlockLSTMGradients(
         _extend(found.x, given["x"].shape[0]),
         found.c0[0],
         found.h0[0],
-        _layouts.reorder(torch.cat([on_input.T, on_state.T]), order, dim=1),
+        _layouts.reorder(torch.cat([w.input.T, w.hidden.T]), order, dim=1),
         *_peephole_gradients(found, peephole),
-        _layouts.reorder(bias, order),
+        _layouts.reorder(w.input_bias, order),
     )
 
 
-def _saved(given: Mapping[str, Tensor], steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _saved(given: Mapping[str, Tensor], steps: int) -> Upstream:
     """What `layer_gradients` takes. It works out `co` and `h` again from these."""
     gates = _layouts.side_by_side([given[name][:steps] for name in ("i", "f", "ci", "o")])
-    return given["cs"][:steps], gates, given["h_grad"][:steps], given["cs_grad"][:steps]
+    h_grad, cs_grad = given["h_grad"][:steps], given["cs_grad"][:steps]
+    return Upstream(given["cs"][:steps], gates, output_grad=h_grad, states_grad=cs_grad)
 
 
 def _peephole_gradients(found: Gradients, peephole: bool) -> tuple[Tensor, Tensor, Tensor]:
     h0, weights = found.h0, found.weights
-    rows = weights[-1] if peephole and weights else h0.new_zeros(3, h0.shape[2])
+    rows = weights[0].peephole if peephole else None
+    rows = h0.new_zeros(3, h0.shape[2]) if rows is None else rows
     return rows[0], rows[1], rows[2]
 
 

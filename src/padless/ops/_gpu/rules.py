@@ -16,12 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.launch import kernel
-from padless.ops._gpu.numbers import divide, load, only_if, root, store
-from padless.ops._gpu.plans import Plan, address, pointer, real, vector_size
+from padless._core import late_errors
+from padless._core.gpu.launch import kernel
+from padless._core.gpu.numbers import divide, load, only_if, root, store
+from padless._core.gpu.plans import Plan, address, pointer, real, vector_size
 from padless.ops.update import _rules
 from padless.ops.update._rules import NextStep, Target
-from padless.ragged import _deferred
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = map(
     tl.constexpr, (_rules.SGD, _rules.ADAGRAD, _rules.ROWWISE_ADAGRAD, _rules.ADAM)
@@ -54,7 +54,7 @@ class Targets:
 
     def __init__(self, op: str, plan: Plan, batches: Sequence[Sequence[Target]]) -> None:
         self.starts = [plan.add(b"".join([_pack(op, each) for each in batch])) for batch in batches]
-        records = _record_addresses(batches[0][0].param.device, len(_deferred.records))
+        records = _record_addresses(batches[0][0].param.device, len(late_errors.records))
         count = sum(map(len, batches))
         self._numbers = (self.starts[0], count, plan.add_integers(records), len(records))
 
@@ -104,7 +104,7 @@ def _pack(op: str, target: Target) -> bytes:
 
 @functools.cache
 def _record_addresses(device: torch.device, count: int) -> list[int]:
-    records = [record for record in _deferred.records[:count] if record.device == device]
+    records = [record for record in late_errors.records[:count] if record.device == device]
     return [np.asarray(record.words).ctypes.data for record in records]
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless.ops._onnx._positions import checked_offsets, with_spare_row
 from padless.ops.lookup._call import (
     FIRST,
     LAST,
@@ -19,7 +18,7 @@ from padless.ops.lookup._call import (
     has_winners,
 )
 from padless.ops.lookup._ops import gathered
-from padless.ragged._moves import count_rows
+from padless.ops.segments import count_rows, onnx, with_spare_row
 
 
 def lookup(*args: Any) -> tuple[Tensor, Tensor]:
@@ -37,7 +36,7 @@ def _one(call: Call, spec: Lookup) -> Tensor:
     if spec.offsets is None:
         return rows
 
-    offsets = checked_offsets(call.op, spec.offsets, rows.shape[0])
+    offsets = onnx.checked_offsets(call.op, spec.offsets, rows.shape[0])
     bags = _Bags(offsets, rows.shape[0], spec)
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     if spec.max_norm != UNSET:

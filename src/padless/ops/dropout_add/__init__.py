@@ -1,15 +1,18 @@
 """Dropout and a residual add in one pass, with no stored mask."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from padless.ops._checks import check_choice, check_floats, check_probability, check_same_device
-from padless.ops._dispatch import batched, define_op, kernels, wants_reference
-from padless.ops.dropout_add import _reference
-from padless.ragged import Ragged
-from padless.ragged._rows import with_same_rows
+from padless._core.checks import check_choice, check_floats, check_probability, check_same_device
+from padless._core.define import BackwardPass, define_op
+from padless._core.onnx import exporting, refuse
+from padless._core.route import is_batched, kernels, route_for
+from padless.ops.dropout_add import _reference, _torch
+from padless.ragged import Ragged, with_same_rows
+
+__all__ = ["Batch", "Mode", "check_options", "dropout", "dropout_add"]
 
 Mode = Literal["upscale_in_train", "downscale_in_infer"]
 Batch = TypeVar("Batch", Tensor, Ragged)
@@ -21,7 +24,7 @@ def dropout_add(
     """Compute `dropout(x) + y`. A dropped element is exactly `y`, even where `x` is not finite.
 
     The mask follows from torch's default generator and each element's logical index. It is drawn
-    again in the backward pass instead of being stored.
+    again in the backward pass instead of being stored, except by the `torch` back end.
 
     Args:
         x: A floating-point tensor or Ragged.
@@ -64,10 +67,13 @@ def check_options(op: str, p: float, mode: str) -> None:
 
 
 def _draw(x: Tensor, y: Tensor | None, p: float, scale: float) -> Tensor:
+    route = route_for(x)
+    if route == "torch" and not exporting():
+        return _torch.with_stored_mask(x, y, float(p), scale)
     # As a tensor, the seed is new on each replay of a CUDA graph and each call of compiled code.
     seed = torch.randint(2**63 - 1, (), device=x.device)
-    run = _reference.dropout_add if wants_reference(x) else _dropout_add
-    return run(x, y, seed, float(p), scale)
+    call = _Call(x, y, seed, float(p), scale)
+    return _reference.dropout_add(*call) if route == "reference" else _dropout_add(call)
 
 
 def _on_ragged(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
@@ -95,26 +101,38 @@ def _check_broadcast(x: Tensor, y: Tensor) -> None:
             )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, seed, ctx.p, ctx.scale = inputs
-    ctx.save_for_backward(seed)
+class _Call(NamedTuple):
+    x: Tensor
+    y: Tensor | None  # like `x`, or None for zeros
+    seed: Tensor  # int64, of no dimensions
+    p: float
+    scale: float  # of what is kept
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x_wanted, y_wanted = ctx.needs_input_grad[:2]
-    seed = ctx.saved_tensors[0]
-    run = _reference.dropout_add if wants_reference(grad) or batched(grad) else _dropout_add
-    x_grad = run(grad, None, seed, ctx.p, ctx.scale) if x_wanted else None
-    return x_grad, grad if y_wanted else None, None, None, None
+def _save(call: _Call, result: Tensor) -> tuple[_Call, tuple[()]]:
+    return call._replace(x=None, y=None), ()  # type: ignore[arg-type]
 
 
-def _empty(x: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+def _backward(given: BackwardPass) -> _Call:
+    call, grad = given.call._replace(x=given.grads), given.grads
+    if not given.wanted.x:
+        return given.wanted._replace(y=grad)
+    kernel_can = route_for(grad) != "reference" and not is_batched(grad)
+    x_grad = _dropout_add(call) if kernel_can else _reference.dropout_add(*call)
+    return given.wanted._replace(x=x_grad, y=grad)
 
 
-@define_op("dropout_add", fake=_empty, save=_save, backward=_backward)
-def _dropout_add(x: Tensor, y: Tensor | None, seed: Tensor, p: float, scale: float) -> Tensor:
-    out = _empty(x)
-    y = None if y is None else y.contiguous()
-    kernels(__name__, x).dropout_add(x.contiguous(), y, out, seed, p, scale)
+def _empty(call: _Call) -> Tensor:
+    return torch.empty_like(call.x, memory_format=torch.contiguous_format)
+
+
+def _refuse_onnx(call: _Call) -> None:
+    refuse("padless", "dropout in training", "Call model.eval(), or pass training=False.")
+
+
+@define_op("dropout_add", fake=_empty, save=_save, backward=_backward, onnx=_refuse_onnx)
+def _dropout_add(call: _Call) -> Tensor:
+    x, y, seed, p, scale = call
+    out, y = _empty(call), None if y is None else y.contiguous()
+    kernels(__name__, route_for(x)).dropout_add(x.contiguous(), y, out, seed, p, scale)
     return out

@@ -5,13 +5,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from padless._core.dtypes import wide_dtype
+
 Seed = TypeVar("Seed", int, Tensor)
 
 _WORD = 0xFFFFFFFF
 
 
 def dropout_add(x: Tensor, y: Tensor | None, seed: Tensor, p: float, scale: float) -> Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = wide_dtype(x.dtype)
     base = x.new_zeros((), dtype=wide) if y is None else y.to(wide)
     kept = draws(seed, x.numel()).reshape(x.shape) >= cutoff(seed, p)
     return torch.where(kept, x.to(wide) * scale + base, base).to(x.dtype)

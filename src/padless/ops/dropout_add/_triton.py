@@ -2,8 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.launch import INTERPRETED, ceil_div, kernel
-from padless.ops._gpu.numbers import load, store
+from padless._core.gpu.launch import INTERPRETED, ceil_div, kernel
+from padless._core.gpu.numbers import load, store
 
 # 16 elements for each of 128 threads. The interpreter's cost is per program.
 _BLOCK = 2**15 if INTERPRETED else 2048

@@ -2,30 +2,13 @@
 
 import math
 import operator
-from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from padless.ops._checks import check_choice, check_floats, check_same_device
+from padless._core.checks import check_choice, check_floats, check_number, check_same_device
 from padless.ops.lookup._call import MODES, SQRTN, UNSET
-from padless.ragged import Ragged
-from padless.ragged._rows import with_same_rows
-
-
-def innermost(batch: Ragged) -> Ragged:
-    """The level of `batch` whose values are a tensor."""
-    while isinstance(batch._values, Ragged):
-        batch = batch._values
-    return batch
-
-
-def in_outer_rows(batch: Ragged | Tensor, pooled: Tensor) -> Any:
-    """`pooled`, which has a row for each innermost sequence, under `batch`'s other levels."""
-    if isinstance(batch, Ragged) and isinstance(batch._values, Ragged):
-        return batch.with_values(in_outer_rows(batch._values, pooled))
-    return pooled
+from padless.ragged import Ragged, with_same_rows
 
 
 def table_shape(op: str, name: str, table: Tensor) -> tuple[int, int]:
@@ -88,11 +71,6 @@ def norm_limit(op: str, max_norm: float | None) -> float:
     if not max_norm >= 0:
         raise ValueError(f"{op}: max_norm must be at least 0, got {max_norm!r}.")
     return float(UNSET if max_norm == math.inf else max_norm)
-
-
-def check_number(op: str, name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{op}: {name} must be a number, got {value!r}.")
 
 
 def flat_weights(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 Mode = Literal["sum", "mean", "sqrtn", "max", "min", "first", "last"]
 
-# csrc/lookup.h numbers these in the same way.
+# csrc/tables/lookup.h numbers these in the same way.
 SUM, MEAN, SQRTN, MAX, MIN, FIRST, LAST, EACH = range(8)
 MODES = {
     "sum": SUM,

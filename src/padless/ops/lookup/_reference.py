@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from padless._core.checks import first_true
+from padless._core.late_errors import await_checks, check_contents
 from padless.ops._dispatch import needs_grad
 from padless.ops.lookup._call import EACH, FIRST, LAST, MAX, MEAN, MIN, SQRTN, UNSET, Call, Lookup
-from padless.ragged._checks import await_checks, check_contents, checked_offsets, first_true
+from padless.ops.segments import checked_offsets
 
 
 def lookup(call: Call, winners: Tensor | None = None) -> Tensor:

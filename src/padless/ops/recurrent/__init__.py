@@ -1,217 +1,171 @@
-"""One LSTM or GRU layer, in one or both directions, over any layout. Callers check the input."""
+"""LSTM and GRU layers, in one or both directions, over any layout. Callers check the input."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from padless._backend import backend_for
-from padless.ops._dispatch import (
-    batched,
-    define_op,
-    kernels,
-    needs_grad,
-    reference_gradients,
-    wants_reference,
-)
-from padless.ops.recurrent import _reference, _supplied
+from padless._core.dtypes import autocasts, result_dtype, wide_dtype
+from padless._core.route import Route, is_plain_inference, tracing
+from padless.ops.dropout_add import dropout
+from padless.ops.recurrent import _cpu, _op, _reference, _released, _supplied, _torch  # noqa: F401
+from padless.ops.recurrent._buffers import empty_result, map_floats, map_weights
 from padless.ops.recurrent._layer import (
     KEEP_GATES,
     KEEP_NOTHING,
     KEEP_STATES,
-    LAYER_SCHEMA,
     Gradients,
     Layer,
     Result,
-    empty_gradients,
-    empty_result,
+    Upstream,
+    Weights,
 )
+from padless.ops.recurrent._route import choose_route
+from padless.ops.recurrent.cells import CELLS
 
-_FIELDS = len(Layer._fields)
+__all__ = [
+    "CELLS",
+    "KEEP_GATES",
+    "KEEP_NOTHING",
+    "KEEP_STATES",
+    "Gradients",
+    "Layer",
+    "Result",
+    "Upstream",
+    "Weights",
+    "choose_route",
+    "layer_gradients",
+    "run_layer",
+    "run_stack",
+    "serve",
+]
 
 
-def run_layer(layer: Layer, keep: int = KEEP_NOTHING, projections: Sequence[Tensor] = ()) -> Result:
-    """Run `layer` under autograd. Every result has the dtype of `x`, or autocast's if that is on.
+def run_layer(layer: Layer, route: Route | None = None) -> Result:
+    """Run `layer` under autograd. Results have the dtype of `x`, or autocast's if that is on."""
+    route = route or choose_route(layer)
+    if route == "cpu" and layer.x.dtype == torch.float32 and not autocasts(layer.x):
+        result = _op.forward(layer)
+        return result if layer.keep == KEEP_GATES else _as_asked(layer, result)
 
-    Float64, and `projections` (each direction's `weight_hr`), go through the reference.
-    """
-    x = layer.x
-    fused = not projections and x.dtype != torch.float64 and not wants_reference(x)
-    autocast = torch._C._is_any_autocast_enabled() and _autocasts(x)
-    as_it_is = x.dtype == torch.float32 or (x.is_cuda and keep == KEEP_NOTHING)
-    if fused and as_it_is and not autocast:
-        return _run_kernels(layer, keep)
-
-    dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    working = _working_dtype(x, dtype, fused)
-    layer = _cast(layer, working)
-    if fused:
-        result = _run_kernels(layer, keep)
+    dtype = result_dtype(layer.x)
+    cast = _cast(layer, _working_dtype(dtype, route))
+    if route == "reference":
+        result = _reference.forward(cast)
+    elif route == "torch" and not tracing():
+        result = _torch.forward(cast)
     else:
-        result = _run_reference(layer, keep, [weight.to(working) for weight in projections])
-    return Result._make(None if part is None else part.to(dtype) for part in result)
+        result = _op.forward(cast._replace(recompute=True) if route == "torch" else cast)
+    parts = [p if p is None or p.dtype == dtype else p.to(dtype) for p in _as_asked(layer, result)]
+    return Result(*parts)  # type: ignore[arg-type]
 
 
-def layer_gradients(
-    layer: Layer,
-    states: Tensor,
-    gates: Tensor,
-    output_grad: Tensor,
-    states_grad: Tensor | None,
-    *,
-    of_x: bool = False,
-    of_weights: bool = False,
-    of_gates: bool = False,
-) -> Gradients:
-    """Gradients of `layer`, outside autograd, from the `states` and `gates` supplied.
+def run_stack(
+    layer: Layer, deeper: Sequence[list[Weights]], route: Route, p: float, recurrent_p: float
+) -> Result:
+    """Run `layer`, and on top of it layers with the `deeper` weights.
 
-    They pass a clipped cell as if it had not been clipped. The layer is an LSTM or a reset-before
-    GRU with biases and an initial state, in one direction over full time-major rows, with no
+    The initial and final states hold those of every layer, and `keep` applies to the last. There
+    is dropout of `p` between layers, and of `recurrent_p` on the state that the products see.
+    """
+    whole = route == "torch" and not recurrent_p and not tracing() and not autocasts(layer.x)
+    if whole and _torch.takes_as_it_is(layer) and layer.x.numel():
+        return _torch.run_stack(layer, deeper, p)
+
+    def run(each: Layer, depth: int) -> Result:
+        if p and depth:
+            each = each._replace(x=dropout(each.x, p))
+        if recurrent_p:
+            ones = each.x.new_ones(each.directions, each.batch, each.proj_size or each.hidden)
+            each = each._replace(masks=dropout(ones, recurrent_p))
+        # The choice depends on the masks and on the width of the input.
+        return run_layer(each, None if depth or recurrent_p else route)
+
+    return _each_layer(run, layer, deeper)
+
+
+def serve(
+    layer: Layer, deeper: Sequence[list[Weights]], route: Route, into: Result | None = None
+) -> Result | None:
+    """What `run_stack` gives without dropout, by the shortest way, or None if that is not open.
+
+    One step at batch 1 is a few microseconds of arithmetic, and checking its arguments in Python
+    takes longer. Here the CPU kernel's own checks do, so the weights may be anything. The caller
+    then checks them, and either says what is wrong or goes the long way.
+    """
+    if route != "cpu" or not is_plain_inference() or layer.x.dtype is not torch.float32:
+        return None
+    try:
+        if not deeper:
+            return _cpu.run(layer, into or empty_result(layer, layer.keep))
+        return _each_layer(lambda each, _: _cpu.run(each, empty_result(each)), layer, deeper)
+    except ValueError:
+        return None
+
+
+def layer_gradients(layer: Layer, given: Upstream) -> Gradients:
+    """Gradients of `layer`, outside autograd, from the states and gates supplied.
+
+    They pass a clipped cell as if it had not been clipped. The layer's cell has a `derivative`. It
+    has biases and an initial state, in one direction over full time-major rows, with no
     `cell_clip`, resets or masks.
     """
-    dtype, wanted = layer.x.dtype, (of_x, of_weights, of_gates)
-    fused = dtype != torch.float64 and not wants_reference(layer.x)
-    working, wide = (_working_dtype(layer.x, dtype, each) for each in (fused, False))
+    dtype, layer = layer.x.dtype, layer._replace(keep=KEEP_GATES, for_backward=True)
+    route = choose_route(layer)
+    fused, wide = route in ("cpu", "triton"), wide_dtype(dtype)
+    working = _working_dtype(dtype, route) if fused else wide
     with torch.no_grad():
-        layer = _cast(layer, working)
-        saved = (states.to(wide), gates.to(working), output_grad.to(working))
-        states_grad = None if states_grad is None else states_grad.to(wide)
-        if fused:
-            found = _backward_op(*layer, *saved, None, None, states_grad, *wanted)
-        else:
-            found = _present(_supplied.backward(layer, *saved, states_grad, *wanted))
-    return _as_gradients(layer, [grad.to(dtype) for grad in found], *wanted)
+        given = given._replace(
+            supplied=True,
+            states=_to(given.states, wide),
+            gates=_to(given.gates, working),
+            output_grad=_to(given.output_grad, working),
+            states_grad=_to(given.states_grad, wide),
+        )
+        found = (_op.gradients if fused else _supplied.backward)(_cast(layer, working), given)
+    return Gradients(
+        x=_to(found.x, dtype),
+        weights=map_weights(lambda grad: grad.to(dtype), found.weights),
+        h0=found.h0.to(dtype),
+        c0=_to(found.c0, dtype),
+        gates=_to(found.gates, dtype),
+    )
 
 
-def _autocasts(x: Tensor) -> bool:
-    return not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+def _each_layer(
+    run: Callable[[Layer, int], Result], layer: Layer, deeper: Sequence[list[Weights]]
+) -> Result:
+    if not deeper:
+        return run(layer, 0)
+    count, x, results = 1 + len(deeper), layer.x, []
+    h0, c0 = [[None] * count if s is None else s.chunk(count) for s in (layer.h0, layer.c0)]
+    for depth, weights in enumerate([layer.weights, *deeper]):
+        keep = layer.keep if depth == count - 1 else KEEP_NOTHING
+        each = layer._replace(x=x, weights=weights, h0=h0[depth], c0=c0[depth], keep=keep)
+        results.append(run(each, depth))
+        x = results[-1].output
+    c = torch.cat([each.c for each in results]) if CELLS[layer.cell].has_c else None  # type: ignore[misc]
+    return results[-1]._replace(h=torch.cat([each.h for each in results]), c=c)
 
 
-def _working_dtype(x: Tensor, dtype: torch.dtype, fused: bool) -> torch.dtype:
-    """Only Triton's kernels read 16-bit floats. The others work in float32 and round at the end."""
-    if fused and backend_for(x.device.type) == "triton":
-        return dtype
-    return torch.promote_types(dtype, torch.float32)
+def _as_asked(layer: Layer, result: Result) -> Result:
+    """Without what was kept only for backward."""
+    states = result.states if layer.keep >= KEEP_STATES else None
+    gates = result.gates if layer.keep >= KEEP_GATES else None
+    return Result(result.output, result.h, result.c, states, gates)
+
+
+def _working_dtype(dtype: torch.dtype, route: Route) -> torch.dtype:
+    """The CPU kernels and the reference work in float32, and their results are rounded."""
+    return dtype if route in ("triton", "torch") else wide_dtype(dtype)
 
 
 def _cast(layer: Layer, dtype: torch.dtype) -> Layer:
-    h0, c0, masks = (None if t is None else t.to(dtype) for t in (layer.h0, layer.c0, layer.masks))
-    weights = [weight.to(dtype) for weight in layer.weights]
-    return Layer(layer.x.to(dtype), weights, h0, c0, layer.index, layer.resets, masks, *layer[7:])
+    # Only under autocast may the other tensors' dtype differ from that of `x`.
+    if layer.x.dtype == dtype and not autocasts(layer.x):
+        return layer
+    return map_floats(lambda tensor: tensor.to(dtype), layer)
 
 
-def _run_reference(layer: Layer, keep: int, projections: Sequence[Tensor] = ()) -> Result:
-    if not _autocasts(layer.x):
-        return _reference.forward(layer, keep, projections)
-    with torch.autocast(layer.x.device.type, enabled=False):
-        return _reference.forward(layer, keep, projections)
-
-
-def _run_kernels(layer: Layer, keep: int) -> Result:
-    training = needs_grad(layer.x, layer.h0, layer.c0, layer.weights)
-    return _as_result(layer.cell, _forward_op(*layer, KEEP_GATES if training else keep, keep), keep)
-
-
-# An op returns a list of tensors, so these convert to and from the tuples that may hold None.
-
-
-def _present(parts: Result | Gradients) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for part in parts:
-        if part is not None:
-            tensors += part if isinstance(part, list) else (part,)
-    return tensors
-
-
-def _as_result(cell: str, parts: Sequence[Any], keep: int) -> Result:
-    c, kept = (parts[2], parts[3:]) if cell == "lstm" else (None, parts[2:])
-    states = kept[0] if keep >= KEEP_STATES else None
-    return Result(parts[0], parts[1], c, states, kept[1] if keep >= KEEP_GATES else None)
-
-
-def _as_gradients(
-    layer: Layer, parts: list[Tensor], of_x: bool, of_weights: bool, of_gates: bool
-) -> Gradients:
-    rest = iter(parts)
-    return Gradients(
-        next(rest) if of_x else None,
-        [next(rest) for _ in layer.weights] if of_weights else None,
-        next(rest),
-        next(rest) if layer.cell == "lstm" else None,
-        next(rest) if of_gates else None,
-    )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    layer, (kept, ctx.keep) = Layer(*inputs[:_FIELDS]), inputs[_FIELDS:]
-    result = _as_result(layer.cell, output, kept)
-    ctx.mark_non_differentiable(*output[len(output) - (kept - ctx.keep) :])
-    ctx.settings = layer[7:]
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(result.states, result.gates, layer.x, *layer[2:7], *layer.weights)
-
-
-def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    states, gates, x, h0, c0, index, resets, masks, *weights = ctx.saved_tensors
-    layer = Layer(x, weights, h0, c0, index, resets, masks, *ctx.settings)
-    upstream = _as_result(layer.cell, grads, ctx.keep)
-    of_x, of_weights = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1])
-    rest = [None] * (_FIELDS - 2)
-
-    # The kernels give first derivatives through the output, the final state and the LSTM's cells.
-    unusual = upstream.gates is not None or (upstream.states is not None and layer.cell != "lstm")
-    if unusual or torch.is_grad_enabled() or batched(*grads):
-        x_grad, h0_grad, c0_grad, *weight_grads = _backward_by_reference(layer, upstream, ctx.keep)
-        return x_grad, weight_grads, h0_grad, c0_grad, *rest
-
-    if gates is None:  # a program exported under no_grad, and trained after all
-        states, gates = _forward_op(*layer, KEEP_GATES, KEEP_NOTHING)[-2:]
-    parts = _backward_op(*layer, states, gates, *upstream[:4], of_x, of_weights, False)
-    found = _as_gradients(layer, parts, of_x, of_weights, False)
-    return (
-        found.x,
-        found.weights or [None] * len(weights),
-        None if h0 is None else found.h0,
-        None if c0 is None else found.c0,
-        *rest,
-    )
-
-
-def _backward_by_reference(layer: Layer, upstream: Result, keep: int) -> list[Tensor | None]:
-    twice = torch.is_grad_enabled()
-    with torch.enable_grad():
-        tensors = (layer.x, layer.h0, layer.c0, *layer.weights)
-        inputs: list[Any] = [
-            None if tensor is None else tensor.view_as(tensor) for tensor in tensors
-        ]
-        layer = layer._replace(x=inputs[0], h0=inputs[1], c0=inputs[2], weights=inputs[3:])
-        result = _run_reference(_cast(layer, torch.float32), keep)
-        return reference_gradients(result, upstream, inputs, twice)
-
-
-# `kept` says what is returned, and `wanted` how much of that is for more than backward.
-@define_op(
-    "recurrent",
-    schema=f"({LAYER_SCHEMA}, int kept, int wanted) -> Tensor[]",
-    fake=lambda *args: _present(empty_result(Layer(*args[:_FIELDS]), args[_FIELDS])),
-    save=_save,
-    backward=_backward,
-)
-def _forward_op(*args: Any) -> list[Tensor]:
-    layer = Layer(*args[:_FIELDS])
-    return _present(kernels(__name__, layer.x).forward(layer, args[_FIELDS]))
-
-
-@define_op(
-    "recurrent_backward",
-    schema=(
-        f"({LAYER_SCHEMA}, Tensor states, Tensor gates, Tensor? output_grad, Tensor? h_grad, "
-        "Tensor? c_grad, Tensor? states_grad, bool of_x, bool of_weights, bool of_gates"
-        ") -> Tensor[]"
-    ),
-    fake=lambda *args: _present(empty_gradients(Layer(*args[:_FIELDS]), *args[-3:])),
-)
-def _backward_op(*args: Any) -> list[Tensor]:
-    layer = Layer(*args[:_FIELDS])
-    return _present(kernels(__name__, layer.x).backward(layer, *args[_FIELDS:]))
+def _to(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else tensor.to(dtype)

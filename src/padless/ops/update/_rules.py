@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless.ops._checks import check_choice
-from padless.ops._memory import prefer_huge_pages
+from padless._core.checks import check_choice
+from padless._core.memory import prefer_huge_pages
 
-# csrc/update.cpp numbers these in the same way.
+# csrc/tables/update.cpp numbers these in the same way.
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
 _COMMON = {"weight_decay": 0.0, "maximize": False}

@@ -11,11 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._checks import check_same_device
-from padless.ops._gpu.faults import check_ids, fault_record
-from padless.ops._gpu.launch import INTERPRETED, ceil_div, fitted, kernel
-from padless.ops._gpu.numbers import load, only_if, wide_type
-from padless.ops._gpu.plans import Plan, address, columns_of, job_of, multiple, pointer, vector_size
+from padless._core.checks import check_same_device
+from padless._core.gpu.faults import check_ids, fault_record
+from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel
+from padless._core.gpu.numbers import load, only_if, wide_type
+from padless._core.gpu.plans import (
+    Plan,
+    address,
+    columns_of,
+    job_of,
+    multiple,
+    pointer,
+    vector_size,
+)
 from padless.ops._gpu.rules import (
     ROWWISE_ADAGRAD,
     TARGET_WORDS,

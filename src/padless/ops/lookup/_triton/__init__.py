@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless.ops._gpu.faults import fault_record
-from padless.ops._gpu.plans import Plan
+from padless._core.gpu.faults import fault_record
+from padless._core.gpu.plans import Plan
+from padless._core.late_errors import raise_deferred
 from padless.ops._gpu.rules import Targets, form_of
 from padless.ops.lookup._call import EACH, UNSET, Call
 from padless.ops.lookup._triton import uses
@@ -19,7 +20,6 @@ from padless.ops.lookup._triton.groups import Groups
 from padless.ops.lookup._triton.specs import Spec, spec_of_rows, specs_of, wide_dtype
 from padless.ops.lookup._triton.weights import write_weight_gradients
 from padless.ops.update._rules import Target
-from padless.ragged._deferred import raise_deferred
 
 Rows = tuple[Tensor, Tensor]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from padless.ops._gpu.launch import INTERPRETED, ceil_div
-from padless.ops._gpu.plans import Plan
+from padless._core.gpu.launch import INTERPRETED, ceil_div
+from padless._core.gpu.plans import Plan
 from padless.ops._gpu.rules import Form
 from padless.ops.lookup._call import EACH
 from padless.ops.lookup._triton import uses

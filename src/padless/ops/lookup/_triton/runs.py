@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from padless.ops._gpu.launch import kernel
-from padless.ops._gpu.numbers import divide, load, only_if, store, wide_type
-from padless.ops._gpu.plans import columns_of, job_of, last_at_most, multiple, pointer
+from padless._core.gpu.launch import kernel
+from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
+from padless._core.gpu.plans import columns_of, job_of, last_at_most, multiple, pointer
 from padless.ops._gpu.rules import (
     ROWWISE_ADAGRAD,
     TARGET_WORDS,

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
-from padless.ops._gpu.numbers import divide, load, only_if, root
-from padless.ops._gpu.plans import Plan, multiple, pointer, real, vector_size
+from padless._core.gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
+from padless._core.gpu.numbers import divide, load, only_if, root
+from padless._core.gpu.plans import Plan, multiple, pointer, real, vector_size
 from padless.ops.lookup import _call
 from padless.ops.lookup._call import UNSET, Call
 

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.faults import check_ids, load_spans
-from padless.ops._gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
-from padless.ops._gpu.numbers import divide, load, only_if, store, wide_type
-from padless.ops._gpu.plans import Plan, columns_of, job_of, multiple, vector_size
+from padless._core.gpu.faults import check_ids, load_spans
+from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
+from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
+from padless._core.gpu.plans import Plan, columns_of, job_of, multiple, vector_size
 from padless.ops.lookup import _call
 from padless.ops.lookup._triton.bags import summarize_bags
 from padless.ops.lookup._triton.specs import (

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.launch import ceil_div, kernel
-from padless.ops._gpu.numbers import divide, only_if
-from padless.ops._gpu.plans import Plan, job_of
+from padless._core.gpu.launch import ceil_div, kernel
+from padless._core.gpu.numbers import divide, only_if
+from padless._core.gpu.plans import Plan, job_of
 from padless.ops.lookup._call import SUM, UNSET
 from padless.ops.lookup._triton import uses
 from padless.ops.lookup._triton.bags import reduce_bags

@@ -14,30 +14,39 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from padless._backend import warn_once
-from padless.ops._gpu.launch import INTERPRETED, Device, ceil_div, device_of
-from padless.ops.recurrent._layer import (
-    GATES,
-    KEEP_GATES,
-    SAVED_GATES,
-    Gradients,
-    Layer,
-    Result,
-    Weights,
-    empty_gradients,
-    empty_result,
-)
+from padless._core.dtypes import result_dtype
+from padless._core.gpu.faults import fault_record
+from padless._core.gpu.launch import INTERPRETED, Device, ceil_div, device_of
+from padless.ops.recurrent._buffers import empty_gradients, empty_result, map_weights
+from padless.ops.recurrent._layer import KEEP_GATES, Gradients, Layer, Result, Upstream, Weights
 from padless.ops.recurrent._triton import loops, products, shapes
 from padless.ops.recurrent._triton.plan import MOST_TEAMS, has_padding, make_plan
 from padless.ops.recurrent._triton.shapes import Loop, Sizes
+from padless.ops.recurrent.cells import CELLS
+
+_MOST_PASSES = 2
 
 # What a device turned out to have for a layer, where that was less than it claimed.
 _granted: dict[tuple[Sizes, Device], Device] = {}
 
 
-def forward(layer: Layer, keep: int) -> Result:
+def suits(layer: Layer) -> bool:
+    """Whether the weights stay on chip, and the card takes the batch in a pass or two."""
+    device = device_of(layer.x)
+    fault_record(CELLS[layer.cell].op, layer.x)  # a graph capture takes these kernels regardless
+    sizes = _sizes_of(layer, device)
+    for backward in (False, True):
+        loop = shapes.loop_for(sizes, device, backward)
+        at_once = loop.tile * _most_teams(loop, device)
+        if not loop.resident or (loop.members > 1 and layer.batch > _MOST_PASSES * at_once):
+            return False
+    return True
+
+
+def forward(layer: Layer) -> Result:
     call = _Call(layer, report=True)
     x, sizes, blocks, (w0, w1) = call.x, call.sizes, call.blocks, call.weights
-    result = empty_result(layer, keep)
+    result = empty_result(layer)
     gates = result.gates
     if gates is None:
         gates = x.new_empty(call.rows, sizes.directions * sizes.slots * sizes.hidden)
@@ -71,7 +80,7 @@ def forward(layer: Layer, keep: int) -> Result:
             layer.cell_clip or math.inf,
             layer.forget_bias,
             layer.layout == "packed",
-            keep == KEEP_GATES,
+            layer.kept == KEEP_GATES,
             loop,
             warps=loop.warps,
             cooperative=loop.members > 1,
@@ -81,22 +90,22 @@ def forward(layer: Layer, keep: int) -> Result:
     return result
 
 
-def backward(
-    layer: Layer,
-    states: Tensor,
-    gates: Tensor,
-    output_grad: Tensor | None,
-    h_grad: Tensor | None,
-    c_grad: Tensor | None,
-    states_grad: Tensor | None,
-    of_x: bool,
-    of_weights: bool,
-    of_gates: bool,
-) -> Gradients:
+def backward(layer: Layer, given: Upstream) -> Gradients:
+    of_x, of_weights, of_gates = given.of_x, given.of_weights, given.of_gates
     call = _Call(layer, report=of_gates)  # otherwise forward has seen the same index
     x, sizes, blocks, (w0, w1) = call.x, call.sizes, call.blocks, call.weights
-    supplied = [_dense(t) for t in (states, gates, output_grad, h_grad, c_grad, states_grad)]
-    found = empty_gradients(layer, of_x, of_weights, of_gates)
+    supplied = [
+        _dense(t)
+        for t in (
+            given.states,
+            given.gates,
+            given.output_grad,
+            given.h_grad,
+            given.c_grad,
+            given.states_grad,
+        )
+    ]
+    found = empty_gradients(layer, given)
     width = sizes.directions * sizes.hidden
     gates_grad = found.gates
     if gates_grad is None:
@@ -139,13 +148,13 @@ def backward(
     if of_x:
         grid = (ceil_div(call.rows, blocks.rows) * ceil_div(call.inputs, blocks.columns),)
         call.multiply(products.input_gradient, grid, (found.x, gates_grad, w0.input, w1.input))
-    if found.weights is not None:
-        _weight_gradients(call, layer._replace(weights=found.weights), gates_grad, seen, sums)
+    if of_weights:
+        _weight_gradients(call, found.weights, gates_grad, seen, sums)
     return found
 
 
 def _weight_gradients(
-    call: "_Call", found: Layer, gates_grad: Tensor, seen: Any, sums: Any
+    call: "_Call", found: list[Weights], gates_grad: Tensor, seen: Any, sums: Any
 ) -> None:
     sizes, blocks, inputs, hidden = call.sizes, call.blocks, call.inputs, call.sizes.hidden
     columns = ceil_div(inputs, blocks.columns) + ceil_div(hidden, blocks.columns)
@@ -159,8 +168,12 @@ def _weight_gradients(
     call.multiply(products.weight_shares, (per_gate, gates, parts), tensors, span)
 
     grid = (products.sum_programs(hidden, size), sizes.directions)
-    first, second = _both_directions(found)
-    products.sum_shares(grid, shares, sums, *first, *second, parts, sums.shape[0], inputs, sizes)
+    outs = [
+        out
+        for w in _both_directions(found)
+        for out in (w.input, w.hidden, w.input_bias, w.hidden_bias, w.peephole)
+    ]
+    products.sum_shares(grid, shares, sums, *outs, parts, sums.shape[0], inputs, sizes)
 
 
 class _Call:
@@ -174,10 +187,9 @@ class _Call:
         self.stride = layer.batch if layer.layout == "time_major" else 1
         resets = None if layer.resets is None else layer.resets.contiguous()
         self.given = (_dense(layer.h0), _dense(layer.c0), _dense(layer.masks), resets)
-        self.weights = _both_directions(layer)
+        self.weights = _both_directions(layer.weights)
         self.device = device_of(x)
-        precision = shapes.HALF if x.dtype != torch.float32 else _float32_precision(self.device)
-        self.sizes = _sizes(layer.cell, layer.hidden, layer.directions, precision)
+        self.sizes = _sizes_of(layer, self.device)
         self.blocks = shapes.blocks_for(self.sizes, self.device)
 
     def multiply(
@@ -197,10 +209,7 @@ class _Call:
         device = _granted.get(key, self.device)
         while True:
             loop = shapes.loop_for(self.sizes, device, backward)
-            most = 4 * device.multiprocessors
-            if loop.members > 1:
-                most = min(device.multiprocessors // loop.members, MOST_TEAMS) // loop.directions
-            tiles = ceil_div(self.batch, loop.tile)
+            most, tiles = _most_teams(loop, device), ceil_div(self.batch, loop.tile)
             try:
                 return run(loop, min(tiles, most), ceil_div(tiles, most))
             except OutOfResources as error:
@@ -216,6 +225,18 @@ class _Call:
             _granted[key] = device
 
 
+def _most_teams(loop: Loop, device: Device) -> int:
+    if loop.members == 1:
+        return 4 * device.multiprocessors
+    return min(device.multiprocessors // loop.members, MOST_TEAMS) // loop.directions
+
+
+def _sizes_of(layer: Layer, device: Device) -> Sizes:
+    exact = result_dtype(layer.x) == torch.float32
+    precision = _float32_precision(device) if exact else shapes.HALF
+    return _sizes(layer.cell, layer.hidden, layer.directions, precision)
+
+
 def _float32_precision(device: Device) -> int:
     """As cuDNN's layers have it: TF32 by default, on the cards that have it."""
     if INTERPRETED or device.capability < 80:
@@ -226,14 +247,20 @@ def _float32_precision(device: Device) -> int:
 
 @functools.cache
 def _sizes(cell: str, hidden: int, directions: int, precision: int) -> Sizes:
-    return Sizes(shapes.CELLS[cell], GATES[cell], SAVED_GATES[cell], hidden, directions, precision)
+    return Sizes(
+        shapes.CELLS[cell],
+        CELLS[cell].gates,
+        CELLS[cell].saved_gates,
+        hidden,
+        directions,
+        precision,
+    )
 
 
-def _both_directions(layer: Layer) -> tuple[Weights, Weights]:
+def _both_directions(weights: list[Weights]) -> tuple[Weights, Weights]:
     """Kernels always take two directions' weights. A layer with one passes them twice."""
-    layer = Layer(layer.x, [weight.contiguous() for weight in layer.weights], *layer[2:])
-    first = layer.weights_of(0)
-    return first, layer.weights_of(1) if layer.directions == 2 else first
+    weights = map_weights(Tensor.contiguous, weights)
+    return weights[0], weights[-1]
 
 
 def _dense(tensor: Any) -> Any:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from padless.ops._gpu.numbers import INTERPRETED, narrow, widen
+from padless._core.gpu.numbers import INTERPRETED, narrow, widen
 from padless.ops.recurrent._triton import shapes
 
 TF32, EXACT = tl.constexpr(shapes.TF32), tl.constexpr(shapes.EXACT)

@@ -12,8 +12,8 @@ belong to the two directions.
 import triton
 import triton.language as tl
 
-from padless.ops._gpu.launch import kernel
-from padless.ops._gpu.numbers import load, store
+from padless._core.gpu.launch import kernel
+from padless._core.gpu.numbers import load, store
 from padless.ops.recurrent._triton import cells
 from padless.ops.recurrent._triton.arithmetic import tanh
 from padless.ops.recurrent._triton.cells import GRU, LSTM

@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from padless.ops._gpu.faults import fault_record, load_lengths, load_spans
-from padless.ops._gpu.launch import ceil_div, kernel
+from padless._core.gpu.faults import fault_record, load_lengths, load_spans
+from padless._core.gpu.launch import ceil_div, kernel
 from padless.ops.recurrent._layer import Layer
+from padless.ops.recurrent.cells import CELLS
 
 MOST_TEAMS = 128
 _HEAD = 16 * MOST_TEAMS
@@ -37,7 +38,7 @@ def has_padding(layer: Layer) -> bool:
 
 def make_plan(layer: Layer, rows: int, report: bool) -> Tensor:
     x, batch, index = layer.x, layer.batch, layer.index
-    op = "LSTM" if layer.cell == "lstm" else "GRU"
+    op = CELLS[layer.cell].op
     if layer.layout == "packed" and index is not None:
         plan = _packed_plan(op, index.numpy().tobytes(), batch, rows, x.is_cuda)
         if x.is_cuda and torch.cuda.is_current_stream_capturing():

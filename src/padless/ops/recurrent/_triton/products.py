@@ -9,8 +9,8 @@ direction and weight, and through which a NaN in the padding would reach the wei
 import triton
 import triton.language as tl
 
-from padless.ops._gpu.launch import kernel
-from padless.ops._gpu.numbers import load, store
+from padless._core.gpu.launch import kernel
+from padless._core.gpu.numbers import load, store
 from padless.ops.recurrent._triton.arithmetic import dot, operand
 from padless.ops.recurrent._triton.cells import GRU, LSTM
 from padless.ops.recurrent._triton.plan import is_token

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from padless.ops._gpu.launch import Device, ceil_div, power_of_two
+from padless._core.gpu.launch import Device, ceil_div, power_of_two
 
 LSTM, GRU, GRU_RESET_BEFORE = range(3)
 CELLS = {"lstm": LSTM, "gru": GRU, "gru_reset_before": GRU_RESET_BEFORE}

@@ -1,0 +1,192 @@
+#include "core/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace padless {
+namespace {
+
+// A panel this deep stays in the L2 cache while every tile of rows passes over it. Summing in
+// blocks also bounds the rounding error.
+constexpr int64_t kDepthBlock = 256;
+
+// What a tile asks the cache for as it goes: data[k * step] at depth k.
+struct Wanted {
+  const float* data;
+  int64_t step;
+};
+
+// c[M, N vectors] = start + a b, in registers.
+template <int M, int N>
+void tile(int64_t depth, const Left& a, const float* b, int64_t b_step, const Matrix<float>& c,
+          const Matrix<const float>& start, Wanted wanted) {
+  // Two FMA units with a latency of four need eight sums in flight, so thin tiles split the depth.
+  constexpr int kSplit = M * N <= 2 ? 4 : M * N <= 4 ? 2 : 1;
+  Floats sums[kSplit][M][N];
+  PADLESS_UNROLL for (int i = 0; i < kSplit * M * N; ++i) sums[i / (M * N)][i / N % M][i % N] =
+      Floats{};
+  if (start.data) {
+    PADLESS_UNROLL for (int i = 0; i < M; ++i) prefetch(start[i], N * kWidth);
+  }
+
+  const float* column = a.data;
+  const int64_t a_row = a.row, a_step = a.step;
+  auto step = [&](Floats(&into)[M][N]) __attribute__((always_inline)) {
+    if (M > 2) __builtin_prefetch(wanted.data);  // thinner tiles have no load to spare
+    wanted.data += wanted.step;
+    Floats right[N];
+    PADLESS_UNROLL for (int j = 0; j < N; ++j) right[j] = load(b + j * kWidth);
+    PADLESS_UNROLL for (int i = 0; i < M; ++i) {
+      Floats left = splat(column[i * a_row]);
+      PADLESS_UNROLL for (int j = 0; j < N; ++j) into[i][j] += left * right[j];
+    }
+    column += a_step;
+    b += b_step;
+  };
+  for (int64_t left = depth / kSplit; left > 0; --left) {
+    PADLESS_UNROLL for (int s = 0; s < kSplit; ++s) step(sums[s]);
+  }
+  for (int64_t left = depth % kSplit; left > 0; --left) step(sums[0]);
+
+  const Matrix<const float> from = start;
+  const Matrix<float> to = c;
+  PADLESS_UNROLL for (int i = 0; i < M; ++i) {
+    PADLESS_UNROLL for (int j = 0; j < N; ++j) {
+      Floats sum = sums[0][i][j];
+      PADLESS_UNROLL for (int s = 1; s < kSplit; ++s) sum += sums[s][i][j];
+      store(to[i] + j * kWidth, from.data ? sum + load(from[i] + j * kWidth) : sum);
+    }
+  }
+}
+
+template <size_t... I>
+constexpr auto make_tiles(std::index_sequence<I...>) {
+  return std::array{&tile<I / kPanelVectors + 1, I % kPanelVectors + 1>...};
+}
+constexpr auto kTiles = make_tiles(std::make_index_sequence<kTileRows * kPanelVectors>{});
+
+constexpr auto kLaneIndices = std::make_index_sequence<kWidth>{};
+
+// The sums of neighbouring lanes: a's, then b's.
+template <size_t... I>
+PADLESS_INLINE Floats add_pairs(Floats a, Floats b, std::index_sequence<I...>) {
+  return shuffle<(2 * I)...>(a, b) + shuffle<(2 * I + 1)...>(a, b);
+}
+
+// The lanes of a and b in turn, from lane `First` of each.
+template <int First, size_t... I>
+PADLESS_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<I...>) {
+  return shuffle<(First + I / 2 + I % 2 * kWidth)...>(a, b);
+}
+
+// c[M, 4] = start + a w^T, for four rows of w.
+template <int M>
+PADLESS_INLINE void dot_tile(int64_t depth, Matrix<const float> a, const float* const (&w)[4],
+                             Matrix<float> c, Matrix<const float> start) {
+  Floats sums[M][4];
+  PADLESS_UNROLL for (int i = 0; i < M * 4; ++i) sums[i / 4][i % 4] = Floats{};
+  for_vectors<float>(0, depth, [&](int64_t k, auto lanes) __attribute__((always_inline)) {
+    Floats left[M];
+    PADLESS_UNROLL for (int i = 0; i < M; ++i) left[i] = load(a[i] + k, lanes);
+    PADLESS_UNROLL for (int j = 0; j < 4; ++j) {
+      Floats right = load(w[j] + k, lanes);
+      PADLESS_UNROLL for (int i = 0; i < M; ++i) sums[i][j] += left[i] * right;
+    }
+  });
+  PADLESS_UNROLL for (int i = 0; i < M; ++i) {
+    Floats sum = add_pairs(add_pairs(sums[i][0], sums[i][1], kLaneIndices),
+                           add_pairs(sums[i][2], sums[i][3], kLaneIndices), kLaneIndices);
+    for (int left = kWidth; left > 4; left /= 2) sum = add_pairs(sum, sum, kLaneIndices);
+    Vec<float, 4> four = {sum[0], sum[1], sum[2], sum[3]};
+    if (start.data) four += load_lanes<Vec<float, 4>>(start[i], 4);
+    store_lanes(c[i], four, 4);
+  }
+}
+
+Matrix<const float> from(Matrix<const float> start, int64_t row, int64_t column) {
+  return start.data ? start.from(row, column) : start;
+}
+
+}  // namespace
+
+void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Matrix<float> c,
+              Matrix<const float> start, bool backwards) {
+  if (rows == 0) return;
+  // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
+  const int64_t tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+  const int64_t panels = ceil_div(columns, kPanel), share = kPanel / tiles;
+  for (int64_t p = 0; p < panels; ++p) {
+    const int64_t panel = backwards ? panels - 1 - p : p, column = panel * kPanel;
+    const int64_t vectors = std::min<int64_t>(kPanel, columns - column) / kWidth;
+    const int64_t next_panel = std::clamp<int64_t>(panel + (backwards ? -1 : 1), 0, panels - 1);
+    for (int64_t k = 0; k < depth; k += kDepthBlock) {
+      const int64_t deep = std::min(kDepthBlock, depth - k);
+      const float* right = b.data + panel * b.panel + k * b.step;
+      const float* next = k + deep < depth ? right + deep * b.step : b.data + next_panel * b.panel;
+      for (int64_t t = 0, row = 0; t < tiles; ++t) {
+        const int64_t m = height + (t < taller);
+        const Left left{a.data + row * a.row + k * a.step, a.row, a.step};
+        // Read by columns, `a` needs a new cache line at each step. Otherwise the tiles share the
+        // fetching of b's next block, for which the first would wait if b outgrows the L2 cache.
+        const Wanted wanted = a.step > 1 ? Wanted{left.data + 8 * a.step + m - 1, a.step}
+                                         : Wanted{next + t * deep * share, share};
+        kTiles[(m - 1) * kPanelVectors + vectors - 1](deep, left, right, b.step,
+                                                      c.from(row, column),
+                                                      from(k ? c : start, row, column), wanted);
+        row += m;
+      }
+    }
+  }
+}
+
+void multiply_unpacked(int64_t rows, int64_t columns, int64_t depth, Matrix<const float> a,
+                       Matrix<const float> w, Matrix<float> c, Matrix<const float> start,
+                       bool backwards) {
+  constexpr int kMostRows = kPanelVectors == 4 ? 4 : 3;
+  const int64_t groups = ceil_div(columns, 4), last = columns - 1;
+  for (int64_t g = 0; g < groups; ++g) {
+    const int64_t j = 4 * (backwards ? groups - 1 - g : g);
+    const float* const four[] = {w[j], w[std::min(j + 1, last)], w[std::min(j + 2, last)],
+                                 w[std::min(j + 3, last)]};
+    int64_t i = 0;
+    auto run = [&]<int M>(std::integral_constant<int, M>) __attribute__((always_inline)) {
+      for (; i + M <= rows; i += M) {
+        dot_tile<M>(depth, a.from(i, 0), four, c.from(i, j), from(start, i, j));
+      }
+    };
+    run(std::integral_constant<int, kMostRows>{});
+    run(std::integral_constant<int, 2>{});
+    run(std::integral_constant<int, 1>{});
+  }
+}
+
+void pack_transposed(Matrix<const float> w, int64_t count, int64_t depth, float* packed,
+                     int64_t column) {
+  float* out = packed + column / kPanel * depth * kPanel + column % kPanel;
+  for_vectors<float>(0, depth, [&](int64_t k, auto lanes) {
+    Floats v[kWidth], next[kWidth];
+    PADLESS_UNROLL for (int i = 0; i < kWidth; ++i) v[i] =
+        i < count ? load(w[i] + k, lanes) : Floats{};
+    PADLESS_UNROLL for (int done = 1; done < kWidth; done *= 2) {
+      PADLESS_UNROLL for (int i = 0; i < kWidth / 2; ++i) {
+        next[2 * i] = interleave<0>(v[i], v[i + kWidth / 2], kLaneIndices);
+        next[2 * i + 1] = interleave<kWidth / 2>(v[i], v[i + kWidth / 2], kLaneIndices);
+      }
+      PADLESS_UNROLL for (int i = 0; i < kWidth; ++i) v[i] = next[i];
+    }
+    PADLESS_UNROLL for (int i = 0; i < kWidth; ++i) {
+      if (i < lanes) store(out + (k + i) * kPanel, v[i]);
+    }
+  });
+}
+
+void pack_row(const float* row, int64_t count, float* packed, int64_t k, int64_t depth,
+              int64_t columns) {
+  for (int64_t j = 0; j < columns; j += kWidth) {
+    store(packed + (j / kPanel * depth + k) * kPanel + j % kPanel,
+          j < count ? load(row + j, count - j) : Floats{});
+  }
+}
+
+}  // namespace padless

@@ -1,0 +1,259 @@
+// The lookup op's arguments, checked. padless/ops/lookup/_call.py says what each one means.
+#pragma once
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <vector>
+
+#include "core/array.h"
+#include "core/rows.h"
+
+namespace padless {
+
+enum Mode { kSum, kMean, kSqrtn, kMax, kMin, kFirst, kLast, kEach };
+
+using LookupArgs = std::tuple<size_t, Array, Array, Array, int, int64_t, double>;
+using CallArgs =
+    std::tuple<std::string, std::vector<Array>, std::vector<std::pair<int64_t, int64_t>>,
+               std::vector<LookupArgs>, nb::handle, double, bool>;
+
+struct Positions {
+  int64_t operator[](int64_t i) const { return i; }
+};
+
+// int32 or int64 ids or, where Python passed None, the positions themselves.
+class Ids {
+ public:
+  Ids() = default;
+  explicit Ids(const int64_t* ids) : wide_(ids) {}
+  explicit Ids(const Array& ids) {
+    if (ids.holds<int32_t>()) {
+      narrow_ = ids.data<int32_t>("ids", {ids.numel()});
+    } else {
+      wide_ = ids.optional<int64_t>("ids", {ids.numel()});
+    }
+  }
+
+  PADLESS_INLINE int64_t operator[](int64_t i) const {
+    return wide_ ? wide_[i] : narrow_ ? narrow_[i] : i;
+  }
+
+  // Calls body(ids) with something to index that needs no branch.
+  template <class Body>
+  PADLESS_INLINE void visit(Body body) const {
+    wide_ ? body(wide_) : narrow_ ? body(narrow_) : body(Positions{});
+  }
+
+  // Whether the ids at [begin, end) are all in [0, rows).
+  bool within(int64_t begin, int64_t end, int64_t rows) const {
+    int64_t signs = 0;
+    visit([&](auto ids) {
+      for (int64_t i = begin; i < end; ++i) signs |= ids[i] | (rows - 1 - uint64_t(ids[i]));
+    });
+    return signs >= 0;
+  }
+
+ private:
+  const int64_t* wide_ = nullptr;
+  const int32_t* narrow_ = nullptr;
+};
+
+inline void check_ids(const std::string& op, const Ids& ids, int64_t count, int64_t rows) {
+  if (ids.within(0, count, rows)) return;
+  int64_t at = 0;
+  while (at < count - 1 && ids.within(at, at + 1, rows)) ++at;
+  throw std::out_of_range(op + ": id " + std::to_string(ids[at]) + " at position " +
+                          std::to_string(at) + " is out of range for a table of " +
+                          std::to_string(rows) + " rows.");
+}
+
+// Whether offsets[first] to offsets[last] start at 0 or more, and never fall.
+inline bool rising(const int64_t* offsets, int64_t first, int64_t last) {
+  int64_t signs = offsets[first];
+  for (int64_t b = first; b < last; ++b) {
+    signs |= offsets[b + 1] | (uint64_t(offsets[b + 1]) - offsets[b]);
+  }
+  return signs >= 0;
+}
+
+inline void check_offsets(const std::string& op, const int64_t* offsets, int64_t bags,
+                          int64_t count) {
+  auto fail = [&](const std::string& rule, int64_t at) {
+    throw std::invalid_argument(op + ": offsets must " + rule + ", but position " +
+                                std::to_string(at) + " holds " + std::to_string(offsets[at]) + ".");
+  };
+  if (offsets[0] != 0) fail("start at 0", 0);
+  for (int64_t b = 1, end = rising(offsets, 0, bags) ? 0 : bags; b <= end; ++b) {
+    if (offsets[b] < offsets[b - 1]) fail("not decrease", b);
+  }
+  if (offsets[bags] != count) fail("end at the number of values, " + std::to_string(count), bags);
+}
+
+template <class T>
+struct Lookup {
+  using W = Wide<T>;
+
+  size_t table = 0;
+  const T* values = nullptr;  // the table, which the backward pass may lack
+  int64_t rows = 0, width = 0;
+  int64_t column = 0;  // where its result starts
+  Ids ids;
+  int64_t count = 0;
+  const int64_t* offsets = nullptr;
+  const W* weights = nullptr;
+  Mode mode = kEach;
+  bool padded = false;
+  int64_t padding = -1;
+  W max_norm = -1;
+
+  int64_t start(int64_t bag) const { return offsets ? offsets[bag] : bag; }
+  bool skips(int64_t id) const { return padded && id == padding; }
+  bool clips() const { return max_norm >= 0; }
+  bool has_winners() const { return mode == kMax || mode == kMin; }
+  const T* row(int64_t id) const { return values + id * width; }
+
+  // Whether the bags [first, last) have good offsets and ids.
+  bool is_sound(int64_t first, int64_t last) const {
+    if (offsets && !(rising(offsets, first, last) && offsets[last] <= count)) return false;
+    return ids.within(start(first), start(last), rows);
+  }
+
+  // The row of a position a little after `i`. The cost of a lookup is these cache misses.
+  PADLESS_INLINE void prefetch_after(int64_t i) const {
+    if (i + kRowsAhead < count) prefetch_row(row(ids[i + kRowsAhead]), width);
+  }
+
+  // What max_norm multiplies a row by.
+  W clip(const T* row) const {
+    if (!clips()) return 1;
+    W norm = std::sqrt(dot(row, row, width));
+    return norm > max_norm ? max_norm / norm : 1;
+  }
+
+  // The position of the first or last id in [begin, end) that is not padding, or -1.
+  int64_t chosen(int64_t begin, int64_t end) const {
+    for (int64_t n = 0; n < end - begin; ++n) {
+      int64_t i = mode == kLast ? end - 1 - n : begin + n;
+      if (!skips(ids[i])) return i;
+    }
+    return -1;
+  }
+
+  // What the weighted sum of the bag [begin, end) is divided by. If that is 0, the result is zeros.
+  PADLESS_INLINE W divisor(int64_t begin, int64_t end) const {
+    if (mode != kMean && mode != kSqrtn) return 1;
+    double total = end - begin;
+    if (weights || padded) {
+      total = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        double weight = skips(ids[i]) ? 0 : weights ? weights[i] : 1;
+        total += mode == kMean ? weight : weight * weight;
+      }
+    }
+    return mode == kMean ? total : std::sqrt(total);
+  }
+
+  // Calls body(i, used, scale) for each position of a bag. A used row gets `scale` times the bag's
+  // gradient, before max, min and max_norm have their say.
+  template <class Body>
+  PADLESS_INLINE void for_each_share(int64_t bag, Body body) const {
+    int64_t begin = start(bag), end = start(bag + 1);
+    if (mode == kFirst || mode == kLast) {
+      int64_t only = chosen(begin, end);
+      for (int64_t i = begin; i < end; ++i) body(i, i == only, W(1));
+      return;
+    }
+    W total = divisor(begin, end), scale = total == 0 ? 0 : 1 / total;
+    for (int64_t i = begin; i < end; ++i) {
+      body(i, !skips(ids[i]), weights ? weights[i] * scale : scale);
+    }
+  }
+};
+
+template <class T>
+struct Call {
+  std::vector<Lookup<T>> lookups;
+  size_t tables = 1;
+  int64_t bags = 0, width = 0;  // of the result
+  int64_t widest = 0, work = 0;
+  Wide<T> empty = 0;
+  bool by_frequency = false;
+
+  void add(Lookup<T> lookup) {
+    lookup.column = width;
+    width += lookup.width;
+    widest = std::max(widest, lookup.width);
+    work += (lookup.count + bags) * row_cost(lookup.width);
+    lookups.push_back(lookup);
+  }
+};
+
+// Checks every id and offset, since a tensor can change in place at any time before this. With
+// `ends_only` it checks just the first and last offsets, and the caller must ask `is_sound`.
+template <class T>
+__attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bags,
+                                               bool ends_only = false) {
+  const auto& [op, tables, shapes, lookups, sparse, empty, by_frequency] = args;
+  Call<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(empty), by_frequency};
+  for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : lookups) {
+    auto [rows, width] = shapes.at(table);
+    int64_t count = mode == kEach ? bags : ids ? ids.numel() : rows;
+    if (ids && ids.numel() != count) throw std::invalid_argument("ids has the wrong size.");
+    Lookup<T> lookup;
+    lookup.table = table;
+    lookup.values = tables.at(table).template optional<T>("the table", {rows, width});
+    lookup.rows = rows;
+    lookup.width = width;
+    lookup.ids = Ids(ids);
+    lookup.count = count;
+    if (mode != kEach) lookup.offsets = offsets.template data<int64_t>("offsets", {bags + 1});
+    lookup.weights = weights.template optional<Wide<T>>("weights", {count});
+    lookup.mode = Mode(mode);
+    lookup.padded = padding >= 0;
+    lookup.padding = padding;
+    lookup.max_norm = max_norm;
+    if (lookup.clips()) tables[table].template data<T>("the table", {rows, width});
+    call.add(lookup);
+
+    if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
+    std::string name = op;
+    if (lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
+    if (lookup.offsets) check_offsets(name, lookup.offsets, bags, count);
+    if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
+  }
+  return call;
+}
+
+// The part of a max's or min's gradient that goes to the row at `place` in the bag.
+template <class T, class U>
+PADLESS_INLINE void copy_won(T* to, const U* grad, const int32_t* winners, int32_t place,
+                             int64_t width) {
+  using Places = decltype(Vec<Wide<T>>{} < Vec<Wide<T>>{});
+  for_vectors<T>(0, width, [=](int64_t c, auto lanes) {
+    auto places =
+        __builtin_convertvector(load_lanes<Vec<int32_t, kLanes<T>>>(winners + c, lanes), Places);
+    store(to + c, places == place ? load(grad + c, lanes) : Vec<Wide<T>>{}, lanes);
+  });
+}
+
+// Calls body(thread, lookup, first, last) on ranges of bags that cover every lookup.
+template <class T, class Body>
+void for_each_range(const Call<T>& call, int threads, Body body) {
+  Tasks tasks(call.work, threads);
+  for (size_t l = 0; l < call.lookups.size(); ++l) {
+    const Lookup<T>& lookup = call.lookups[l];
+    tasks.add(l, call.bags, [&](int64_t bag) {
+      return (std::clamp<int64_t>(lookup.start(bag), 0, lookup.count) + bag) *
+             row_cost(lookup.width);
+    });
+  }
+  tasks.run([&](int thread, size_t l, int64_t first, int64_t last) {
+    body(thread, call.lookups[l], first, last);
+  });
+}
+
+}  // namespace padless

@@ -1,0 +1,266 @@
+// The optimizers' rules. padless/ops/update/_reference.py defines them, and _rules.py their
+// numbers.
+//
+//   param   [rows, width]
+//   state   [rows, width] each, or [rows] for row-wise Adagrad; float32, or float64 like `param`
+//
+// Every argument of a call is checked before anything is written. With a large table the cost is
+// cache misses, so a row's parameters and state are prefetched, and then read and written once.
+#include <nanobind/stl/optional.h>
+
+#include "core/activations.h"
+#include "tables/groups.h"
+
+namespace padless {
+namespace {
+
+enum Kind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
+
+using StepArgs = std::tuple<int, int64_t, double, double, double, double, double, double, double,
+                            double, double, bool>;
+using TargetArgs = std::tuple<StepArgs, Array, std::vector<Array>, int64_t, int64_t>;
+using UpdateArgs = std::tuple<TargetArgs, Array, Array, Array>;
+
+template <class V>
+PADLESS_INLINE V square_root(V v) {
+  for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) v[i] = std::sqrt(v[i]);
+  return v;
+}
+
+// Each of these rounds to one of the two nearest 16-bit floats, going up if `noise`, a fraction of
+// 2^32, is within reach of 1. On average that loses nothing.
+PADLESS_INLINE Floats dither(Floats x, Words noise, BFloat16) {
+  return x == x ? (Floats)(((Words)x + (noise >> 16)) & 0xffff0000) : x;
+}
+
+PADLESS_INLINE Floats dither(Floats x, Words noise, Half) {
+  Floats size = (Floats)((Words)x & 0x7fffffff);
+  Floats lift = size < 0x1p-14f ? splat(0x1p-14f) : Floats{};  // spaces subnormals like normals
+  Floats rounded = (Floats)(((Words)(size + lift) + (noise >> 19)) & 0xffffe000) - lift;
+  return x == x ? (Floats)((Words)rounded | ((Words)x & 0x80000000)) : x;
+}
+
+// The rows ids[first, last), out of `count`. Each one's key seeds its rounding to 16 bits.
+struct Rows {
+  Ids ids, keys;
+  int64_t first, last, count;
+};
+
+// A parameter, its state, and the numbers of one step.
+template <class T>
+class Target {
+ public:
+  using W = Wide<T>;
+  using V = Vec<W>;
+
+  explicit Target(const TargetArgs& args) {
+    const auto& [step, param, state, its_rows, its_width] = args;
+    std::tie(kind_, number_, lr_, sign_, decay_, shrink_, keep1_, take1_, keep2_, take2_, eps_,
+             nesterov_) = step;
+    rows = its_rows;
+    width = its_width;
+    param_ = param.template data<T>("the parameter", {rows, width});
+    states_ = state.size();
+    const int fewest = kind_ == kSgd ? 0 : kind_ == kAdam ? 2 : 1;
+    if (states_ < fewest || states_ > 3) throw std::invalid_argument("the state is incomplete.");
+    for (int s = 0; s < states_; ++s) {
+      state_[s] = state[s].template data<W>("the state", {rows, by_row() ? 1 : width});
+    }
+  }
+
+  int64_t rows, width;
+
+  bool by_row() const { return kind_ == kRowwiseAdagrad; }
+
+  // Updates the columns [begin, end) of some rows, whose gradients lie `stride` apart.
+  template <class G>
+  __attribute__((noinline)) void update(const Rows& some, const G* grads, int64_t stride,
+                                        int64_t begin, int64_t end) const {
+    // The state of an idle unit decays into denormals and stays there. Zero does as well, unless
+    // eps is so small that the root of a denormal matters.
+    std::optional<FlushDenormals> flush;
+    if (kind_ == kSgd ? states_ > 0 : eps_ >= W(1e-13)) flush.emplace();
+
+    // Local copies, which no store can alias, stay in registers.
+    const W lr = lr_, sign = sign_, decay = decay_, shrink = shrink_, eps = eps_;
+    const W keep1 = keep1_, take1 = take1_, keep2 = keep2_, take2 = take2_;
+    W *first = state_[0], *second = state_[1], *most = state_[2];
+    T* param = param_;
+
+    auto gradient = [=](V grad, V old) {
+      return decay == 0 ? grad * sign : grad * sign + old * decay;
+    };
+    auto blend = [](W* old, W keep, V fresh, auto lanes) {
+      V next = load(old, lanes) * keep + fresh;
+      store(old, next, lanes);
+      return next;
+    };
+    // rule(row, grad) returns a function direction(g, at, lanes), which updates the state at one
+    // vector of the row and returns what `lr` multiplies.
+    auto apply = [&](auto rule) {
+      for (int64_t i = some.first; i < some.last; ++i, grads += stride) {
+        if (i + kRowsAhead < some.count) prefetch(some.ids[i + kRowsAhead]);
+        const int64_t row = some.ids[i], start = row * width;
+        const uint32_t seed = sizeof(T) == 2 ? row_noise(some.keys[i]) : 0;
+        auto direction = rule(row, grads);
+        for_vectors<T>(begin, end, [=](int64_t c, auto lanes) __attribute__((always_inline)) {
+          V old = load(param + start + c, lanes);
+          V next = old * shrink -
+                   direction(gradient(load(grads + c, lanes), old), start + c, lanes) * lr;
+          if constexpr (sizeof(T) == 2) next = dither(next, noise(seed, c), T{});
+          store(param + start + c, next, lanes);
+        });
+      }
+    };
+    auto apply_elementwise = [&](auto direction) {
+      apply([=](int64_t, const G*) { return direction; });
+    };
+
+    if (kind_ == kSgd) {
+      apply_elementwise([=, nesterov = nesterov_](V g, int64_t at, auto lanes) {
+        if (!first) return g;
+        V velocity = blend(first + at, keep1, g * take1, lanes);
+        return nesterov ? g + velocity * keep1 : velocity;
+      });
+    } else if (kind_ == kAdagrad) {
+      apply_elementwise([=](V g, int64_t at, auto lanes) {
+        return g / (square_root(blend(first + at, 1, g * g, lanes)) + eps);
+      });
+    } else if (kind_ == kAdam) {
+      apply_elementwise([=](V g, int64_t at, auto lanes) {
+        V mean = blend(first + at, keep1, g * take1, lanes);
+        V square = blend(second + at, keep2, g * g * take2, lanes);
+        if (most) {
+          V old = load(most + at, lanes);
+          store(most + at, square = old > square ? old : square, lanes);
+        }
+        return mean / (square_root(square) + eps);
+      });
+    } else {
+      apply([&](int64_t row, const G* grad) {
+        V squares{};
+        for_vectors<T>(0, width, [&](int64_t c, auto lanes) {
+          V g = gradient(load(grad + c, lanes), load(param + row * width + c, lanes));
+          squares += g * g;
+        });
+        const W scale = 1 / (std::sqrt(first[row] += sum_lanes(squares) / width) + eps);
+        return [=](V g, int64_t, auto) { return g * scale; };
+      });
+    }
+  }
+
+ private:
+  PADLESS_INLINE void prefetch(int64_t row) const {
+    prefetch_row(param_ + row * width, width);
+    if (by_row()) return __builtin_prefetch(state_[0] + row);
+    for (int s = 0; s < states_; ++s) prefetch_row(state_[s] + row * width, width);
+  }
+
+  // From step to step this moves by the golden ratio, which covers [0, 1) more evenly than chance.
+  uint32_t row_noise(uint64_t key) const {
+    return key * 0xC13FA9A9 + uint64_t(number_) * 0x9E3779B9;
+  }
+
+  PADLESS_INLINE static Words noise(uint32_t seed, uint32_t column) {
+    Words lanes;
+    for (int i = 0; i < kLanes<float>; ++i) lanes[i] = i;
+    return lanes * 0x91E10DA5 + (seed + column * 0x91E10DA5);
+  }
+
+  int kind_, states_;
+  int64_t number_;
+  W lr_, sign_, decay_, shrink_, keep1_, take1_, keep2_, take2_, eps_;
+  bool nesterov_;
+  T* param_;
+  W* state_[3] = {};
+};
+
+// One parameter's update: `items` rows or, for a dense elementwise rule, blocks of its one row.
+struct Job {
+  int64_t items, cost;
+  std::function<void(int64_t, int64_t)> run;
+};
+
+template <class T, class G>
+Job make_job(const std::string& op, const UpdateArgs& args) {
+  const auto& [target_args, rows, grad_array, key_array] = args;
+  const Target<T> target(target_args);
+  const Ids ids(rows), keys(key_array ? key_array : rows);
+  const int64_t count = rows ? rows.numel() : target.rows, width = target.width;
+  const G* grad = grad_array.template data<G>("the gradient", {count, width});
+  if (key_array) key_array.template data<int64_t>("keys", {count});
+  if (rows) check_ids(op, ids, count, target.rows);
+  if (count == 1 && !target.by_row()) {
+    constexpr int64_t kBlock = 1024;
+    return {ceil_div(width, kBlock), kBlock, [=](int64_t first, int64_t last) {
+              target.update({ids, keys, 0, 1, 1}, grad, 0, first * kBlock,
+                            std::min(last * kBlock, width));
+            }};
+  }
+  return {width ? count : 0, 4 * row_cost(width), [=](int64_t first, int64_t last) {
+            target.update({ids, keys, first, last, count}, grad + first * width, width, 0, width);
+          }};
+}
+
+// Each update is (target, rows, grad, keys): distinct rows or None for all, their gradients in the
+// parameter's dtype or the state's, and None or what seeds each row's rounding in place of its
+// index.
+void update(const std::string& op, const std::vector<UpdateArgs>& updates, int threads) {
+  std::vector<Job> jobs;
+  int64_t work = 0;
+  for (const UpdateArgs& args : updates) {
+    with_float_type(std::get<1>(std::get<0>(args)), [&]<class T>(T) {
+      const bool same = std::get<2>(args).holds<T>();
+      jobs.push_back(same ? make_job<T, T>(op, args) : make_job<T, Wide<T>>(op, args));
+    });
+    work += jobs.back().items * jobs.back().cost;
+  }
+  Tasks tasks(work, threads);
+  for (size_t j = 0; j < jobs.size(); ++j) {
+    tasks.add(j, jobs[j].items, [&](int64_t i) { return i * jobs[j].cost; });
+  }
+  tasks.run([&](int, size_t j, int64_t first, int64_t last) { jobs[j].run(first, last); });
+}
+
+// The backward pass of a lookup and the update of its tables, with no gradient in between.
+void update_tables(const CallArgs& args, Array grad, Array winners,
+                   const std::vector<std::optional<TargetArgs>>& given, int threads) {
+  with_float_type(grad, [&]<class T>(T) {
+    const Call<T> call = checked_call<T>(args, grad.size(0));
+    std::vector<std::optional<Target<T>>> targets;
+    std::vector<bool> wanted;
+    for (auto [rows, width] : std::get<2>(args)) {
+      const auto& target = targets.emplace_back(given.at(wanted.size()));
+      if (target && (target->rows != rows || target->width != width)) {
+        throw std::invalid_argument("a table has changed shape since the forward pass.");
+      }
+      wanted.push_back(target && width);
+    }
+    const Groups<T> groups(call, wanted, threads);
+    groups.sum(grad, winners, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
+      const Ids ids(groups[t].ids);
+      targets[t]->update({ids, ids, r, r + n, groups[t].distinct}, sums, stride, 0,
+                         groups[t].width);
+    });
+  });
+}
+
+bool ascending(Array array) {
+  const int64_t count = array.numel(), *ids = array.data<int64_t>("rows", {count});
+  return std::adjacent_find(ids, ids + count, std::greater_equal()) == ids + count;
+}
+
+void advise_huge_pages(Array array) {
+  prefer_huge_pages(array.data<uint8_t>("a table", {array.numel()}), array.numel());
+}
+
+}  // namespace
+
+void bind_update(nb::module_& m) {
+  def_kernel(m, "update", update);
+  def_kernel(m, "update_tables", update_tables);
+  def_kernel(m, "ascending", ascending);
+  def_kernel(m, "prefer_huge_pages", advise_huge_pages);
+}
+
+}  // namespace padless

@@ -1,0 +1,111 @@
+"""Argument checks that several parts share. Each error names the op, the argument and the value."""
+
+import operator
+from collections.abc import Collection, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless import _torch
+from padless._core.dtypes import FLOAT_DTYPES
+
+Integers: TypeAlias = Tensor | Sequence[int] | np.ndarray[Any, Any]
+
+
+def check_floats(op: str, name: str, value: object) -> Tensor:
+    """Return `value`, once it is known to be a dense tensor of a dtype that the kernels read."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}.")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{op}: {name} must be float16, bfloat16, float32 or float64, got {value.dtype}."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{op}: {name} must be a dense tensor, got layout {value.layout}.")
+    return value
+
+
+def check_same_device(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(
+            f"{op}: {name} is on {value.device} but {other_name} is on {other.device}."
+        )
+
+
+def check_choice(op: str, name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        options = ", ".join(repr(choice) for choice in choices)
+        raise ValueError(f"{op}: {name} must be one of {options}, got {value!r}.")
+
+
+def check_number(op: str, name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}.")
+
+
+def check_integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    """Return `value` as an int. A traced size stays symbolic."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: {name} must be an integer, got {value!r}.")
+    number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, got {number}.")
+    return number
+
+
+def check_probability(op: str, name: str, value: float) -> None:
+    check_number(op, name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{op}: {name} must be between 0 and 1, got {value!r}.")
+
+
+def as_integers(op: str, name: str, data: Integers) -> Tensor:
+    """`data` as a contiguous one-dimensional int64 tensor, on the device where it lies."""
+    if not isinstance(data, Tensor):
+        try:
+            # The copy keeps later writes to an array from undoing the checks.
+            data = torch.tensor(data.copy() if isinstance(data, np.ndarray) else data)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{op}: {name} must be integers, got {data!r:.80}.") from error
+        if data.numel() == 0:
+            data = data.long()
+    if data.dim() != 1:
+        raise ValueError(f"{op}: {name} must be one-dimensional, got shape {list(data.shape)}.")
+    if data.dtype != torch.int64:
+        if data.is_floating_point() or data.is_complex() or data.dtype == torch.bool:
+            raise TypeError(f"{op}: {name} must be integers, got {data.dtype}{_sample(data)}.")
+        data = data.long()
+    return data.contiguous()
+
+
+def _sample(data: Tensor) -> str:
+    if torch.compiler.is_compiling() or data.is_meta or data.numel() == 0:
+        return ""
+    row = first_true(data != data.round()) if data.is_floating_point() else 0
+    return f" (row {row} is {data[row].item()})"
+
+
+def first_true(mask: Tensor) -> int:
+    return int(mask.byte().argmax())
+
+
+def differ(size: int, other: int) -> bool:
+    """`size != other`. Traced sizes that depend on data are compared when the graph runs."""
+    if not torch.compiler.is_compiling():
+        return size != other
+    if torch.fx.experimental.symbolic_shapes.guard_or_false(size != other):
+        return True
+    _torch.check(size == other)
+    return False
+
+
+def check_fill(op: str, name: str, fill: float, dtype: torch.dtype) -> None:
+    """torch would drop the fraction of a value that is to stand among integers."""
+    if not (dtype.is_floating_point or dtype.is_complex) and fill % 1 != 0:
+        raise ValueError(
+            f"{op}: {name} must be a whole number for values of {dtype}, got {fill!r}. Convert "
+            "them first, with batch.float()."
+        )

@@ -1,0 +1,193 @@
+"""Every private name of torch that padless uses, so that a new release can break only this file.
+
+`tests/test_torch_names.py` checks that each still exists and does what we rely on. If one is
+missing, a slower public way takes its place. Where there is none, using it raises an error, and
+importing padless does not.
+"""
+
+import contextlib
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Each name that was looked for, and whether this release of torch has it.
+FOUND: dict[str, bool] = {}
+
+
+def _find(module: str, name: str, fallback: Any = None) -> Any:
+    path = f"{module}.{name}"
+    try:
+        found = operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        FOUND[path] = False
+        return functools.partial(_missing, path) if fallback is None else fallback
+    FOUND[path] = True
+    return found
+
+
+def _missing(path: str, *args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        f"padless needs {path} for this, which torch {torch.__version__} no longer has. Upgrade "
+        "padless, or use an earlier torch."
+    )
+
+
+def _owner(module: str, name: str, stand_in: object) -> Any:
+    """The module that holds the variable `name`, which has to be read anew each time."""
+    _find(module, name)
+    found = FOUND[f"{module}.{name}"]
+    return importlib.import_module(module) if found else SimpleNamespace(**{name: stand_in})
+
+
+def _assume_true(*args: object) -> bool:
+    """For a question to which yes is always safe, and leads to a slower route."""
+    return True
+
+
+# Who is watching or transforming a call.
+
+functorch_active = _find("torch._C", "_are_functorch_transforms_active", _assume_true)
+is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor", _assume_true)
+dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack", _assume_true)
+any_autocast = _find("torch._C", "_is_any_autocast_enabled", _assume_true)
+jit_tracing = _find("torch._C", "_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+_forward_ad = _owner("torch.autograd.forward_ad", "_current_level", 0)
+_profiler = _owner("torch.autograd.profiler", "_is_profiler_enabled", True)
+
+
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return functorch_active() or _forward_ad._current_level >= 0
+
+
+def observed() -> bool:
+    """Whether a dispatch mode or the profiler is looking at each op."""
+    return dispatch_modes() > 0 or _profiler._is_profiler_enabled
+
+
+# The compiler and the exporter.
+
+
+def _check_now(condition: bool) -> None:
+    if not condition:
+        raise RuntimeError("padless: a size that depends on the data is out of range.")
+
+
+check = _find("torch", "_check", _check_now)
+assert_async = _find("torch", "_assert_async", lambda condition, _: check(condition.item()))
+disable_dynamo = _find("torch._compile", "_disable_dynamo", torch.compiler.disable)
+FunctionalTensorMode = _find("torch._subclasses.functional_tensor", "FunctionalTensorMode", False)
+_frames = _find("torch._C", "_dynamo.eval_frame", False)
+
+
+def constant_result(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def only_inlined(function: F) -> F:
+    """Keep torch.compile from starting a graph at `function`. It may still trace through it."""
+    with contextlib.suppress(AttributeError):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+_register_pytree = _find("torch.utils._pytree", "register_pytree_node", lambda *_, **__: None)
+_AttributeKey = _find("torch.utils._pytree", "GetAttrKey")
+
+
+def register_pytree(kind: type, name: str, fields: tuple[str, ...], build: Any) -> None:
+    """Have torch see a `kind` as its `fields`. Exported programs store the `name`."""
+
+    def with_keys(node: object) -> tuple[list[tuple[Any, Any]], None]:
+        return [(_AttributeKey(field), getattr(node, field)) for field in fields], None
+
+    _register_pytree(
+        kind,
+        lambda node: ([getattr(node, field) for field in fields], None),
+        lambda children, _: build(*children),
+        serialized_type_name=name,
+        flatten_with_keys_fn=with_keys,
+    )
+
+
+# The autograd engine.
+
+queue_callback = _find("torch.autograd", "Variable._execution_engine.queue_callback")
+current_graph_task = _find("torch._C", "_current_graph_task_id")
+will_execute_node = _find("torch._C", "_will_engine_execute_node")
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the 4 us that it spends preparing for `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def gradient_hooks(tensor: Tensor) -> Iterable[Any]:
+    return (tensor._backward_hooks or {}).values()
+
+
+def post_accumulate_hooks(tensor: Tensor) -> Iterable[Any]:
+    return (tensor._post_accumulate_grad_hooks or {}).values()
+
+
+_active_ddp = _find("torch.nn.parallel", "DistributedDataParallel._get_active_ddp_module")
+
+
+def ddp_parameters() -> Iterable[Tensor]:
+    """The parameters that DistributedDataParallel keeps in step, while its forward runs."""
+    wrapper = _active_ddp()
+    return () if wrapper is None else wrapper._module_parameters
+
+
+# Tensors.
+
+from_dlpack = _find("torch._C", "_from_dlpack", torch.utils.dlpack.from_dlpack)
+has_bfloat16_products = _find("torch.cpu", "_is_avx512_bf16_supported", lambda: False)
+foreach_zero_ = _find("torch", "_foreach_zero_", lambda tensors: [t.zero_() for t in tensors])
+foreach_mul_ = _find("torch", "_foreach_mul_", lambda tensors, x: [t.mul_(x) for t in tensors])
+
+# A sparse tensor's entries as they are stored, whether or not it is coalesced.
+sparse_indices = _find("torch", "Tensor._indices", lambda x: x.coalesce().indices())
+sparse_values = _find("torch", "Tensor._values", lambda x: x.coalesce().values())
+sparse_count = _find("torch", "Tensor._nnz", lambda x: sparse_values(x).shape[0])
+set_coalesced = _find("torch", "Tensor._coalesced_", lambda x, coalesced: x)
+_new_sparse = _find("torch", "ops.aten._sparse_coo_tensor_with_dims_and_tensors.default", False)
+
+
+def sparse_rows(rows: Tensor, values: Tensor, shape: Iterable[int]) -> Tensor:
+    """A sparse tensor of distinct rows in ascending order, which are not checked."""
+    indices, size = rows.unsqueeze(0), list(shape)
+    if _new_sparse is False:
+        return torch.sparse_coo_tensor(
+            indices, values, size, check_invariants=False, is_coalesced=True
+        )
+    kind = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    return _new_sparse(1, len(size) - 1, size, indices, values, **kind, is_coalesced=True)
+
+
+def ragged_dim(nested: Tensor) -> int:
+    """The ragged dimension of a jagged tensor, whose size alone is symbolic."""
+    found = getattr(nested, "_ragged_idx", None)
+    return found or [isinstance(size, torch.SymInt) for size in nested.shape].index(True)
+
+
+# Modules.
+
+
+def own_parameters(module: torch.nn.Module) -> Mapping[str, Any]:
+    """The module's parameters by name, at a tenth of the cost of `getattr`."""
+    try:
+        return module._parameters
+    except AttributeError:
+        return dict(module.named_parameters(recurse=False, remove_duplicate=False))

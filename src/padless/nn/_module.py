@@ -1,0 +1,13 @@
+from typing import Any
+
+from torch import nn
+
+from padless._core.late_errors import check_errors
+
+
+class Module(nn.Module):
+    """A layer whose weights are not saved while a GPU may still have an error to report."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        check_errors()
+        return super().state_dict(*args, **kwargs)

@@ -1,0 +1,134 @@
+"""What the recurrent layers and cells share: their options, their weights and their checks."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from padless import _torch
+from padless._core.checks import check_floats, check_same_device
+from padless._core.dtypes import autocasts
+from padless.nn._module import Module
+from padless.ops.recurrent import CELLS, Layer, Weights
+
+Device = torch.device | str | int | None
+
+_NAMES = Weights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")  # type: ignore[arg-type]
+_OPTIONS = ("peephole", "cell_clip", "forget_bias", "reset_after", "recurrent_dropout")
+
+
+class RecurrentModule(Module):
+    # On the class, so that a torch module which `accelerate` has turned into one of ours has them.
+    peephole = False
+    cell_clip: float | None = None
+    forget_bias = 0.0
+    reset_after = True
+    recurrent_dropout = 0.0
+
+    bias: bool
+    input_size: int
+    hidden_size: int
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + "".join(f", {n}={getattr(self, n)}" for n in self._options())
+
+    def _options(self) -> list[str]:
+        """The options in use that torch's layer lacks."""
+        return [name for name in _OPTIONS if getattr(self, name) != getattr(RecurrentModule, name)]
+
+    def _add_peephole(self, suffix: str, like: Tensor) -> None:
+        bound = self.hidden_size**-0.5  # as for every other weight
+        weight = like.new_empty(3, self.hidden_size).uniform_(-bound, bound)
+        self.register_parameter(f"weight_peephole{suffix}", nn.Parameter(weight))
+
+    def _weights(self, suffix: str, projected: bool = False) -> Weights:
+        """They are looked up on each call, as weight norm and parametrizations replace them."""
+        own, bias = _torch.own_parameters(self), self.bias
+
+        def weight(name: str) -> Any:
+            return own[name] if name in own else getattr(self, name)
+
+        return Weights(
+            weight("weight_ih" + suffix),
+            weight("weight_hh" + suffix),
+            weight("bias_ih" + suffix) if bias else None,
+            weight("bias_hh" + suffix) if bias else None,
+            weight("weight_hr" + suffix) if projected else None,
+            weight("weight_peephole" + suffix) if self.peephole else None,
+        )
+
+    def _check_weights(self, op: str, layer: Layer, w: Weights, suffix: str, inputs: int) -> None:
+        hidden, width = layer.hidden, layer.proj_size or layer.hidden
+        rows, x = CELLS[layer.cell].gates * hidden, layer.x
+        bias = (rows,) if self.bias else None
+        projection = (width, hidden) if layer.proj_size else None
+        peephole = (3, hidden) if self.peephole else None
+        shapes = ((rows, inputs), (rows, width), bias, bias, projection, peephole)
+        dtype, device = x.dtype, x.device
+        for name, weight, shape in zip(_NAMES, w, shapes, strict=True):
+            if shape is not None and not _is_like(weight, shape, dtype, device):
+                _check_companion(op, f"{name}{suffix}", weight, shape, x)
+
+
+def check_lstm_options(op: str, cell_clip: float | None, forget_bias: float) -> None:
+    if cell_clip is not None and not (isinstance(cell_clip, Real) and cell_clip > 0):
+        raise ValueError(f"{op}: cell_clip must be a positive number or None, got {cell_clip!r}.")
+    if not isinstance(forget_bias, Real) or not math.isfinite(forget_bias):
+        raise ValueError(f"{op}: forget_bias must be a finite number, got {forget_bias!r}.")
+
+
+def check_input(op: str, x: Tensor, input_size: int) -> None:
+    if x.shape[-1] != input_size:
+        raise ValueError(
+            f"{op}: input must have {input_size} features (input_size), got {x.shape[-1]}."
+        )
+
+
+def read_state(
+    op: str, hx: Any, h_shape: tuple[int, ...], c_shape: tuple[int, ...] | None, x: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """`h0` and `c0`, from a pair if the cell has a `c` and otherwise from a tensor."""
+    dtype, device = x.dtype, x.device
+    if c_shape is None:
+        if not _is_like(hx, h_shape, dtype, device):
+            _check_companion(op, "hx", hx, h_shape, x)
+        return hx, None
+    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
+        size = f" of {len(hx)}" if isinstance(hx, (tuple, list)) else ""
+        raise TypeError(f"{op}: hx must be a pair (h0, c0), got a {type(hx).__name__}{size}.")
+    h0, c0 = hx
+    if not (_is_like(h0, h_shape, dtype, device) and _is_like(c0, c_shape, dtype, device)):
+        _check_companion(op, "hx[0]", h0, h_shape, x)
+        _check_companion(op, "hx[1]", c0, c_shape, x)
+    return h0, c0
+
+
+def only_torch_can(input: Any) -> bool:
+    """Whether a call needs torch's own `forward`: complex numbers, or `torch.jit.trace`."""
+    x = input.data if isinstance(input, PackedSequence) else input
+    # torch 2.11 cannot compile the private flag that the ops read.
+    return isinstance(x, Tensor) and (x.is_complex() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+
+
+def _is_like(value: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.shape == shape
+        and value.dtype == dtype
+        and value.device == device
+    )
+
+
+def _check_companion(op: str, name: str, value: Any, shape: Sequence[int], x: Tensor) -> None:
+    """A weight or an initial state must have this shape, and suit the input `x`."""
+    check_same_device(op, name, check_floats(op, name, value), "input", x)
+    if value.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(value.shape)}.")
+    if value.dtype != x.dtype and not (autocasts(x) and autocasts(value)):
+        raise ValueError(
+            f"{op}: input is {x.dtype} but {name} is {value.dtype}. Convert one with .to()."
+        )
