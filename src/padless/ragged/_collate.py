@@ -73,7 +73,7 @@ def _fields(sample: Any) -> Mapping[Any, Any] | None:
         return sample
     if isinstance(sample, tuple):
         return dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
-    if dataclasses.is_dataclass(sample):
+    if dataclasses.is_dataclass(sample) and not _lists.is_sequence(sample):
         names = [field.name for field in dataclasses.fields(sample) if field.init]
         return {name: getattr(sample, name) for name in names}
     return None

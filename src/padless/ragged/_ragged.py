@@ -17,9 +17,10 @@ from padless.ops import segments
 from padless.ragged import _arrow, _indexing, _lists, _padded, _repr
 from padless.ragged._operators import Operators
 from padless.ragged._packed import Packing
+from padless.ragged._wrappers import Walkable, is_asked_for_batch_size
 
 
-class Ragged(Operators):
+class Ragged(Operators, Walkable):
     """`B` sequences of any lengths, zero included, laid end to end.
 
     Others call this a jagged, nested or varlen batch, and its offsets `cu_seqlens` or a LoD.
@@ -149,10 +150,18 @@ class Ragged(Operators):
         """The items of all rows, end to end: a `[N, ...]` tensor, or a Ragged of `N` rows."""
         return self._values
 
+    @values.setter
+    def values(self, values: Any) -> None:
+        self._assign("values", values)
+
     @property
     def offsets(self) -> Tensor:
         """`[B + 1]` int64, on the values' device: where each row starts, and then `N`."""
         return self._offsets
+
+    @offsets.setter
+    def offsets(self, offsets: Tensor) -> None:
+        self._assign("offsets", offsets)
 
     @property
     def lengths(self) -> Tensor:
@@ -227,7 +236,7 @@ class Ragged(Operators):
         return self._offsets.shape[0] - 1
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.unbind())
+        return iter([self.lengths] if is_asked_for_batch_size() else self.unbind())
 
     def __getitem__(self, key: Any) -> Any:
         """Select rows, slice within each row, or index the features.
