@@ -162,6 +162,40 @@ def test_bad_ids_and_weights_are_named_with_their_row():
         layer({"a": [[1], [2, 3]], "w": [[1], [1]]})
 
 
+def test_the_given_order_can_be_kept():
+    columns = [fc.numeric_column("b"), fc.indicator_column(ID), fc.numeric_column("a")]
+    layer, batch = fc.DenseFeatures(columns, keep_order=True), {"a": [1], "b": [7]}
+    rebuilt = fc.DenseFeatures.from_state_dict(layer.state_dict()).replace_columns(lambda c: c)
+    assert layer(batch).tolist() == rebuilt(batch).tolist() == [[7, 0, 1, 0, 0, 0, 1]]
+    with pytest.raises(RuntimeError, match=r"saved in the order \['b', 'a_indicator', 'a'\]"):
+        fc.DenseFeatures(columns).load_state_dict(layer.state_dict())
+
+
+def test_tensorflows_nullable_arguments():
+    words = fc.categorical_column_with_vocabulary_list("a", [0, 1], None, None, None)
+    alone = fc.embedding_column(words, 1, None, W[:2], None, None, None, True, True)
+    shared = fc.shared_embeddings([ID], 1, None, W, None, None, None, None)
+    layer = fc.DenseFeatures([alone, *shared])
+    assert layer({"a": [[0, 1]]}, None, training=None).tolist() == [[5.5, 5.5]]
+    with pytest.raises(ValueError, match="pass it as initializer"):
+        fc.embedding_column(ID, 1, ckpt_to_load_from="model.ckpt", tensor_name_in_ckpt="table")
+
+
+@pytest.mark.parametrize("first", [lambda x: x & 3, lambda x: torch.arange(20).flip(0)[x] - 18])
+def test_buckets_of_different_integer_normalizers_are_encoded_apart(first):
+    low, high = (
+        fc.DenseFeatures([fc.bucketized_column(fc.numeric_column("k", normalizer_fn=f), [1, 2, 3])])
+        for f in (first, lambda x: x >> 2)
+    )
+    batch = {"k": [1, 12]}
+    assert torch.equal(low(low.encode(batch) | high.encode(batch)), low(batch))
+    with pytest.raises(RuntimeError, match="normalizer_fn gives other numbers"):
+        high.load_state_dict(low.state_dict())
+    assert torch.equal(
+        high({"k_bucketized__56bbf55384ed_bags": high.encode(batch).popitem()[1]}), high(batch)
+    )  # as 0.1.0 named it
+
+
 class TestSequences:
     def layer(self, *others):
         return fc.SequenceFeatures([fc.embedding_column(STEP, 1, "sum", W), *others])
@@ -202,6 +236,21 @@ class TestSequences:
         assert layer({"x": [[[1], [], [2, 3]]]}).tolist() == [[[1, 9], [9, 9], [2, 3]]]
         with pytest.raises(ValueError, match="row 1 has a step of 3"):
             layer({"x": [[[1, 2]], [[1, 2, 3]]]})
+
+    def test_buckets_for_each_step(self):
+        number = fc.sequence_numeric_column("x", default_value=-9, normalizer_fn=torch.neg)
+        buckets = fc.bucketized_column(number, [-5, -1])
+        batch = {"a": [[1, 1, 2], [], [3]], "x": [[0, None, 3], [], [7]]}
+        assert buckets.ids(batch).tolist() == [[2, 0, 1], [], [0]]
+        layer = self.layer(fc.embedding_column(buckets, 1, initializer=W[:3]))
+        expected = [[[10, 100], [10, 1], [100, 10]], [], [[1000, 1]]]
+        rebuilt = fc.SequenceFeatures.from_state_dict(layer.state_dict(), columns=layer.columns)
+        assert layer(batch).tolist() == rebuilt(layer.encode(batch)).tolist() == expected
+
+        pairs = fc.SequenceFeatures([fc.bucketized_column(fc.sequence_numeric_column("x", 2), [1])])
+        for layer in (pairs, fc.SequenceFeatures.from_state_dict(pairs.state_dict())):
+            encoded = layer.encode({"x": [[[0, 3], [3, 0]], []]})
+            assert layer(encoded).tolist() == [[[1, 0, 0, 1], [0, 1, 1, 0]], []]
 
     def test_the_result_goes_straight_into_an_lstm(self, backend):
         layer, lstm = self.layer().to(backend.device), padless.nn.LSTM(1, 3).to(backend.device)

@@ -156,6 +156,23 @@ def test_replacing_embeddings_with_indicators_keeps_the_other_state():
     assert layer(encoded).dtype == torch.float64
 
 
+def test_tensorflows_list_of_columns_can_be_read_assigned_and_edited():
+    column = fc.embedding_column(PET, 4)
+    layer = fc.DenseFeatures([Scaled(), column])
+    rows = table(layer, column)
+    assert layer._feature_columns == layer.columns
+
+    layer._feature_columns = [column, fc.numeric_column("x")]
+    assert [parameter is rows for parameter in layer.parameters()] == [True]
+    assert layer(BATCH)[:, 4].tolist() == [1, 2, 3]
+
+    layer._feature_columns[0] = fc.indicator_column(PET)
+    layer._feature_columns.append(Scaled())
+    assert layer(BATCH)[0].tolist() == [0, 1, 0, 1, 2]
+    with pytest.raises(ValueError, match="empty"):
+        layer._feature_columns = []
+
+
 def test_a_wrapped_column_keeps_its_table_and_a_redefined_one_does_not():
     column = fc.embedding_column(PET, 4)
     layer = fc.DenseFeatures([column])

@@ -1,5 +1,7 @@
 """Every container and dtype that people have gives the clean result, or a clear error."""
 
+from decimal import Decimal
+
 import farmhash
 import numpy as np
 import pandas as pd
@@ -170,7 +172,9 @@ def test_a_null_number_takes_the_default_or_has_no_bucket(data):
         (NUMBER, torch.tensor(1), TypeError, "a row for each example"),
         (NUMBER, [1.0, 2.5], TypeError, "integers, but row 1 of feature 'a' holds 2.5"),
         (NUMBER, [1, 2**70], TypeError, "fit in int64, but row 1"),
-        (NUMBER, np.array([1, 2**63], np.uint64), ValueError, "fit in int64, but row 1"),
+        (NUMBER, [Decimal(1), Decimal("2.5")], TypeError, "integers, but row 1 .* holds 2.5"),
+        (NUMBER, [1, np.datetime64(1, "ns")], TypeError, "strings or numbers, but row 1"),
+        (NUMBER, torch.tensor([1j]), TypeError, "real numbers, got torch.complex64"),
         (NUMBER, pd.Series([None, 2**53 + 1]), ValueError, "row 1 .* too large to be exact"),
         (NUMBER, torch.tensor([2.0**24]), ValueError, "too large to be exact as torch.float32"),
         (NUMBER, [[[1]]], ValueError, "has 2 dimensions"),

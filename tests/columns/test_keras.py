@@ -107,3 +107,14 @@ def test_what_keras_cannot_do_is_refused():
         ValueError, match=r"'x' uses a custom class or a normalizer_fn.*load_weights"
     ):
         adapter.DenseFeatures.from_config(layer.get_config())
+
+
+def test_columns_can_be_assigned_and_keep_their_order():
+    ids = fc.categorical_column_with_identity("b", 3)
+    layer = adapter.DenseFeatures([fc.embedding_column(ids, 2)], keep_order=True)
+    layer._feature_columns = [fc.embedding_column(ids, 5), fc.numeric_column("a")]
+
+    assert [tuple(weight.shape) for weight in layer.trainable_weights] == [(3, 5)]
+    assert [tuple(weight.shape) for weight in layer.parameters()] == [(3, 5)]
+    for each in (layer, adapter.DenseFeatures.from_config(layer.get_config())):
+        assert each(each.encode({"a": [7.0], "b": [1]}))[0, 5] == 7

@@ -18,6 +18,10 @@ class MissingFeatureError(KeyError, ValueError):
         return str(self.args[0])
 
 
+class IdOutOfRangeError(IndexError, ValueError):
+    """An id is too large to be any table's row."""
+
+
 def check_key(op: str, name: str, key: object) -> str:
     if not isinstance(key, str) or not key:
         raise WrongTypeError(f"{op}: {name} must be a string that is not empty, got {key!r:.80}.")

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from padless.columns._features import Features
     from padless.columns._state import State
 
-# Worked out on first use and then kept among a column's attributes.
+# Cached properties, which are among a column's attributes but not its settings.
 _DERIVED = ("_definition", "_label", "inputs", "is_sequence", "state_name")
 
 
@@ -61,9 +61,24 @@ class FeatureColumn:
 
     @cached_property
     def _label(self) -> str:
-        """Names its part of an encoded batch, which so fits no column that is defined otherwise."""
-        text = json.dumps(definition(self), sort_keys=True)
-        return f"{self.name}__{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        """Its key in an encoded batch. The digest refuses a batch encoded for other columns."""
+        return _label(self.name, definition(self))
+
+
+def first_label(column: FeatureColumn) -> str:
+    """The label that 0.1.0 gave the column, when definitions had no `normalized_singly`."""
+
+    def without(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without(item) for key, item in value.items() if key != "normalized_singly"}
+        return [without(item) for item in value] if isinstance(value, list) else value
+
+    return _label(column.name, without(definition(column)))
+
+
+def _label(name: str, defined: Any) -> str:
+    text = json.dumps(defined, sort_keys=True)
+    return f"{name}__{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 class DenseColumn(FeatureColumn):
@@ -114,6 +129,7 @@ class CategoricalColumn(FeatureColumn):
     """
 
     num_buckets: int
+    _all_match: ClassVar[bool] = False  # true if no id is ever negative
 
     def ids(self, batch: Any) -> Ragged:
         """Each example's int64 ids. A negative one, as for an unknown word, matches no bucket.
@@ -156,7 +172,7 @@ def check_described(op: str, column: FeatureColumn, size: str) -> None:
 
 
 def computed_with(column: DenseColumn) -> type[DenseColumn] | None:
-    """The class whose `get_dense_tensors` serves `column`, unless it has a way of its own."""
+    """The class whose `get_dense_tensors` serves `column`, or None if it is computed alone."""
     for cls in type(column).__mro__:
         if cls is not DenseColumn and "get_dense_tensors" in vars(cls):
             return cls
@@ -185,7 +201,7 @@ def ancestry(column: FeatureColumn) -> Iterator[FeatureColumn]:
 
 
 def definition(value: Any) -> Any:
-    """A column, or one of its settings, as JSON data. A function leaves only a mark."""
+    """A column, or one of its settings, as JSON data. Any function is `"function"`."""
     if isinstance(value, FeatureColumn):
         return value._definition
     if isinstance(value, Vocabulary):

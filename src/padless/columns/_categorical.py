@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from padless.columns import _vocabulary
-from padless.columns._arguments import WrongTypeError, check_integer, dtype_kind, keyed_op
+from padless.columns._arguments import (
+    IdOutOfRangeError,
+    WrongTypeError,
+    check_integer,
+    dtype_kind,
+    keyed_op,
+)
 from padless.columns._base import BuiltIn, CategoricalColumn
 from padless.columns._feature import Feature
 from padless.columns._features import Features, as_features
-from padless.columns._hashing import fingerprints, into_buckets
+from padless.columns._hashing import hash_into_buckets
 from padless.columns._vocabulary import Vocabulary
 from padless.ragged import Ragged
 
@@ -25,6 +32,10 @@ class BuiltInCategorical(BuiltIn, CategoricalColumn):
 
     def _transform(self, features: Features) -> Ragged:
         raise NotImplementedError
+
+    def _read(self, features: Features) -> Feature | None:
+        """The values, missing ones included, if each that is present gives one id."""
+        return None
 
 
 class KeyedColumn(BuiltInCategorical):
@@ -61,6 +72,21 @@ class IdentityCategoricalColumn(KeyedColumn):
     num_buckets: int
     default_value: int | None
 
+    def _read(self, features: Features) -> Feature:
+        feature = super()._read(features)
+        wrapped = feature.wrapped
+        if wrapped is None or self.default_value is not None:
+            return feature
+        if torch.compiler.is_compiling():  # the lookup then finds it out of range
+            return replace(feature, values=feature.values.masked_fill(wrapped, 2**63 - 1))
+        wrapped = wrapped if feature.present is None else wrapped & feature.present
+        if wrapped.any():
+            raise IdOutOfRangeError(
+                f"column {self.key!r}: {feature.describe(wrapped)}, which is out of range for "
+                f"{self.num_buckets} buckets."
+            )
+        return feature
+
     def _look_up(self, values: Tensor) -> Tensor:
         if self.default_value is None:
             return values
@@ -72,6 +98,7 @@ class HashedCategoricalColumn(KeyedColumn):
     """See `categorical_column_with_hash_bucket`."""
 
     _type = "categorical_column_with_hash_bucket"
+    _all_match = True
 
     key: str
     hash_bucket_size: int
@@ -86,7 +113,7 @@ class HashedCategoricalColumn(KeyedColumn):
         return self.dtype == "string"
 
     def _look_up(self, values: Any) -> Tensor:
-        return into_buckets(fingerprints(values), self.hash_bucket_size)
+        return hash_into_buckets(values, self.hash_bucket_size)
 
 
 @dataclass(frozen=True)
@@ -120,13 +147,15 @@ class VocabularyCategoricalColumn(KeyedColumn):
 
     def _look_up(self, values: Any) -> Tensor:
         ids = self._vocabulary.find(values)
-        if self.num_oov_buckets:
+        if self.num_oov_buckets and torch.compiler.is_compiling():
+            spare = hash_into_buckets(values, self.num_oov_buckets)
+            ids = torch.where(ids < 0, spare + len(self._vocabulary), ids)
+        elif self.num_oov_buckets:
             unknown = (ids < 0).nonzero()[:, 0]
             rest = values.take(unknown.numpy()) if self._is_text else values.cpu()[unknown]
-            spare = into_buckets(fingerprints(rest), self.num_oov_buckets)
-            ids[unknown] = spare + len(self._vocabulary)
+            ids[unknown] = hash_into_buckets(rest, self.num_oov_buckets) + len(self._vocabulary)
         elif self.default_value != -1:
-            ids.masked_fill_(ids < 0, self.default_value)
+            ids = ids.masked_fill(ids < 0, self.default_value)
         return ids
 
 
@@ -172,7 +201,7 @@ def categorical_column_with_vocabulary_list(
     vocabulary_list: Any,
     dtype: Any = None,
     default_value: int | None = -1,
-    num_oov_buckets: int = 0,
+    num_oov_buckets: int | None = 0,
 ) -> VocabularyCategoricalColumn:
     """Strings or integers, whose id is their position in a list.
 
@@ -200,7 +229,7 @@ def categorical_column_with_vocabulary_file(
     vocabulary_size: int | None = None,
     dtype: Any = str,
     default_value: int | None = None,
-    num_oov_buckets: int = 0,
+    num_oov_buckets: int | None = 0,
     file_format: None = None,
 ) -> VocabularyCategoricalColumn:
     """As `categorical_column_with_vocabulary_list`, from a UTF-8 file with an entry on each line.
@@ -224,9 +253,15 @@ def categorical_column_with_vocabulary_file(
 
 
 def _vocabulary_column(
-    op: str, key: str, vocabulary: Vocabulary, default_value: int | None, num_oov_buckets: int
+    op: str,
+    key: str,
+    vocabulary: Vocabulary,
+    default_value: int | None,
+    num_oov_buckets: int | None,
 ) -> VocabularyCategoricalColumn:
-    spare = check_integer(op, "num_oov_buckets", num_oov_buckets, 0)
+    spare = check_integer(
+        op, "num_oov_buckets", 0 if num_oov_buckets is None else num_oov_buckets, 0
+    )
     default = check_integer(op, "default_value", -1 if default_value is None else default_value)
     if spare and default != -1:
         raise ValueError(

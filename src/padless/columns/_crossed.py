@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from padless.columns import _traced_hashing
 from padless.columns._arguments import WrongTypeError, check_integer, check_key
 from padless.columns._base import CategoricalColumn, check_categorical
 from padless.columns._categorical import BuiltInCategorical, HashedCategoricalColumn
+from padless.columns._feature import owners, total_of
 from padless.columns._features import Features
-from padless.columns._hashing import Hashes, concatenate, fingerprints, into_buckets
+from padless.columns._hashing import concatenate, fingerprints, into_buckets
 from padless.columns._weighted import WeightedCategoricalColumn
 from padless.ops.segments import running_sum
 from padless.ragged import Ragged
@@ -23,17 +24,12 @@ MAX_IDS = 2**24  # from one batch, unless its features hold as many values
 _DEFAULT_HASH_KEY = 0xDECAFCAFFE
 
 
-class _Factor(NamedTuple):
-    values: Hashes
-    offsets: NDArray[np.int64]
-    dense: bool
-
-
 @dataclass(frozen=True)
 class CrossedColumn(BuiltInCategorical):
     """See `crossed_column`."""
 
     _type = "crossed_column"
+    _all_match = True
 
     keys: tuple[str | CategoricalColumn, ...]
     hash_bucket_size: int
@@ -49,31 +45,53 @@ class CrossedColumn(BuiltInCategorical):
 
     def _transform(self, features: Features) -> Ragged:
         op = f"column {self.name!r}"
-        factors = [_factor(op, key, features) for key in self.keys]
-        factors.sort(key=lambda factor: factor.dense)  # the order in which TensorFlow folds
-        if len({len(factor.offsets) for factor in factors}) > 1:
-            sizes = [len(factor.offsets) - 1 for factor in factors]
+        # TensorFlow folds in the dense raw features last.
+        found = [_factor(op, key, features) for key in self.keys]
+        factors = [bags for last in (False, True) for bags, dense in found if dense == last]
+        if any(factor.shape[0] != factors[0].shape[0] for factor in factors):
+            sizes = [factor.shape[0] for factor in factors]
             raise ValueError(f"{op}: its keys must have as many rows as each other, got {sizes}.")
-        lengths = np.stack([np.diff(factor.offsets) for factor in factors])
+        if torch.compiler.is_compiling():
+            return self._cross_traced(factors)
+        offsets = np.stack([factor.offsets.cpu().numpy() for factor in factors])
+        lengths = np.diff(offsets)
         counts = _count_combinations(op, lengths)
 
         # Each round extends every partial combination by every value of the next key. A row that
         # will end with nothing is left out from the start, however large its other keys are.
         rows = np.flatnonzero(counts)
         hashes = np.full(len(rows), self.hash_key, np.int64).view(np.uint64)
-        for factor, its_lengths in zip(factors, lengths, strict=True):
-            items = factor.offsets[rows]
+        for factor, starts, its_lengths in zip(factors, offsets, lengths, strict=True):
+            items = starts[rows]
             if its_lengths.max(initial=0) > 1:
                 copies = its_lengths[rows]
                 items = np.repeat(items - (copies.cumsum() - copies), copies)
                 items += np.arange(len(items))
                 rows, hashes = np.repeat(rows, copies), np.repeat(hashes, copies)
-            hashes = concatenate(hashes, factor.values[items])
+            hashes = concatenate(hashes, factor.values.cpu().numpy().view(np.uint64)[items])
         ids = into_buckets(hashes, self.hash_bucket_size)
         return Ragged._trusted(ids, running_sum(torch.from_numpy(counts)))
 
+    def _cross_traced(self, factors: list[Ragged]) -> Ragged:
+        """Reads each combination's number in its row as a digit for each key."""
+        counts = factors[0].lengths
+        for factor in factors[1:]:
+            counts = counts * factor.lengths
+        offsets = running_sum(counts)
+        rows = owners(offsets, total_of(offsets))
+        rest = torch.arange(rows.shape[0], device=rows.device) - offsets[rows]
+        stride, hashes = counts[rows], torch.full_like(rows, self.hash_key)
+        for factor in factors:
+            stride = stride // factor.lengths[rows]
+            digits = rest // stride
+            rest = rest - digits * stride
+            values = factor.values[factor.offsets[rows] + digits]
+            hashes = _traced_hashing.concatenate(hashes, values)
+        return Ragged._trusted(_traced_hashing.into_buckets(hashes, self.hash_bucket_size), offsets)
 
-def _factor(op: str, key: str | CategoricalColumn, features: Features) -> _Factor:
+
+def _factor(op: str, key: str | CategoricalColumn, features: Features) -> tuple[Ragged, bool]:
+    """Each row's int64 values of a key, and whether it is a dense raw feature."""
     if isinstance(key, str):
         feature = features._feature(op, key)
         if feature.is_text:
@@ -81,10 +99,8 @@ def _factor(op: str, key: str | CategoricalColumn, features: Features) -> _Facto
         else:
             feature = feature.as_integers(op, truncate=True)
             values = feature.values
-        bags, dense = feature.as_bags(op, values), feature.shape is not None
-    else:
-        bags, dense = features._ids(key), False
-    return _Factor(bags.values.cpu().numpy().view(np.uint64), bags.offsets.cpu().numpy(), dense)
+        return feature.as_bags(op, values), feature.shape is not None
+    return features._ids(key), False
 
 
 def _count_combinations(op: str, lengths: NDArray[np.int64]) -> NDArray[np.int64]:

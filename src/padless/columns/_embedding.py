@@ -136,8 +136,19 @@ def _truncated_normal(table: Tensor) -> None:
 
 
 def _options(
-    op: str, dimension: int, combiner: str, initializer: Any, max_norm: float | None
+    op: str,
+    dimension: int,
+    combiner: str | None,
+    initializer: Any,
+    max_norm: float | None,
+    *checkpoint: None,
 ) -> tuple[int, str, Initializer | None, float | None]:
+    if any(part is not None for part in checkpoint):
+        raise ValueError(
+            f"{op}: ckpt_to_load_from and tensor_name_in_ckpt must be None, got {checkpoint}. Read "
+            "the table with tf.train.load_variable, and pass it as initializer."
+        )
+    combiner = "mean" if combiner is None else combiner
     check_choice(op, "combiner", combiner, ("mean", "sqrtn", "sum"))
     if not (initializer is None or callable(initializer) or hasattr(initializer, "shape")):
         raise WrongTypeError(
@@ -151,12 +162,14 @@ def _options(
 def embedding_column(
     categorical_column: CategoricalColumn,
     dimension: int,
-    combiner: str = "mean",
+    combiner: str | None = "mean",
     initializer: Initializer | None = None,
-    *,
+    ckpt_to_load_from: None = None,
+    tensor_name_in_ckpt: None = None,
     max_norm: float | None = None,
     trainable: bool = True,
     use_safe_embedding_lookup: bool = True,
+    *,
     sparse: bool = False,
 ) -> EmbeddingColumn:
     """The rows of a trained table for an example's ids, pooled. No ids give zeros.
@@ -165,26 +178,31 @@ def embedding_column(
         combiner: `"mean"`, `"sqrtn"` or `"sum"`. The first two skip weights that are not positive.
         initializer: A function that fills the `[num_buckets, dimension]` table in place, or the
             values themselves. By default a normal of deviation `1 / sqrt(dimension)`, cut at two.
+        ckpt_to_load_from: Must be None, as must `tensor_name_in_ckpt`.
         max_norm: Longer rows are scaled down to this length as they are read.
         use_safe_embedding_lookup: Has no effect: every lookup is safe.
         sparse: Whether the table's gradient is sparse.
     """
     source = check_categorical("embedding_column", categorical_column)
     op = f"embedding_column({source.name!r})"
-    options = _options(op, dimension, combiner, initializer, max_norm)
+    options = _options(
+        op, dimension, combiner, initializer, max_norm, ckpt_to_load_from, tensor_name_in_ckpt
+    )
     return EmbeddingColumn(source, *options, bool(trainable), bool(sparse))
 
 
 def shared_embeddings(
     categorical_columns: Sequence[CategoricalColumn],
     dimension: int,
-    combiner: str = "mean",
+    combiner: str | None = "mean",
     initializer: Initializer | None = None,
     shared_embedding_collection_name: str | None = None,
-    *,
+    ckpt_to_load_from: None = None,
+    tensor_name_in_ckpt: None = None,
     max_norm: float | None = None,
     trainable: bool = True,
     use_safe_embedding_lookup: bool = True,
+    *,
     sparse: bool = False,
 ) -> list[SharedEmbeddingColumn]:
     """An `embedding_column` for each categorical column, in the order given, all on one table.
@@ -205,7 +223,9 @@ def shared_embeddings(
                 f"{op}: the columns must be of one kind and size, but {sources[0].name!r} is "
                 f"{_kind(sources[0])} and {source.name!r} is {_kind(source)}."
             )
-    options = _options(op, dimension, combiner, initializer, max_norm)
+    options = _options(
+        op, dimension, combiner, initializer, max_norm, ckpt_to_load_from, tensor_name_in_ckpt
+    )
     name = shared_embedding_collection_name
     name = name or "_".join([*sorted(source.name for source in sources), "shared_embedding"])
     rest = (check_key(op, "shared_embedding_collection_name", name), SharedTable())

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from padless.columns._arguments import WrongTypeError
-from padless.columns._base import CategoricalColumn, DenseColumn, FeatureColumn, ancestry, parents
+from padless.columns._base import (
+    CategoricalColumn,
+    DenseColumn,
+    FeatureColumn,
+    ancestry,
+    first_label,
+    parents,
+)
 from padless.columns._features import Features, part_key
-from padless.columns._numeric import Numbers, NumericColumn
+from padless.columns._numeric import BucketizedColumn, Numbers, NumericColumn
 from padless.columns._sequence import SequenceSource, agree_on_steps
 from padless.ragged import Ragged
 
@@ -22,6 +30,10 @@ class Encoder:
 
     It holds only the columns that read raw features, so a worker process is sent no tables.
     """
+
+    _renamed: Mapping[str, str] = MappingProxyType({})  # keys of batches that 0.1.0 encoded
+    # A weak reference to the layer's `_finish_loading`, which may change this in place.
+    _finish_loading: Callable[[], Callable[[], None] | None] | None = None
 
     def __init__(self, columns: Sequence[DenseColumn]) -> None:
         self._parts: dict[str, tuple[str, Any]] = {}  # each key of the result: its kind and column
@@ -36,8 +48,15 @@ class Encoder:
             if isinstance(source, SequenceSource)
         }
         self._sequences = list(sources.items())
+        self._renamed = {
+            f"{first_label(column)}_{part}": part_key(column, part)
+            for _, column in self._parts.values()
+            if first_label(column) != column._label
+            for part in ("ids", "bags", "weights")
+        }
 
     def __call__(self, batch: Any) -> dict[str, Any]:
+        self._refresh()
         features = self.open(batch, None)
         encoded = {}
         for key, (part, column) in self._parts.items():
@@ -58,20 +77,32 @@ class Encoder:
                         encoded[key] = features[key]
         return encoded
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        return vars(self) | {"_finish_loading": None}
+
+    def _refresh(self) -> None:
+        finish = None if torch.compiler.is_compiling() else self._finish_loading
+        if finish is not None and (method := finish()) is not None:
+            method()
+
     def open(self, batch: Any, device: torch.device | None) -> Features:
-        if torch.compiler.is_compiling() and not self._is_encoded(batch):
+        if self._renamed and isinstance(batch, dict):
+            batch = {self._renamed.get(key, key): value for key, value in batch.items()}
+        if torch.compiler.is_compiling() and not self._can_trace(batch):
             # The compiler would trace into Arrow and NumPy, and fail there.
             batch = torch.compiler.disable(self.__call__)(batch)
         features = Features(batch, device)
-        if self._sequences and not any(key in features for key, _ in self._sequences):
+        if self._sequences and not any(key in features for key in self._parts):
             agree_on_steps([source for _, source in self._sequences], features)
         return features
 
-    def _is_encoded(self, batch: Any) -> bool:
+    def _can_trace(self, batch: Any) -> bool:
+        """Whether the batch is encoded, but for numbers, whose results have sizes known ahead."""
+        if torch.compiler.is_exporting():  # which has no way out of the graph: see `Features`
+            return True
         return isinstance(batch, dict) and all(
-            key in batch
-            or (type(column) is NumericColumn and torch.is_tensor(batch.get(column.key)))
-            for key, (_, column) in self._parts.items()
+            key in batch or _reads_tensor(column, batch) for key, (_, column) in self._parts.items()
         )
 
     def _add_inputs(self, column: DenseColumn) -> None:
@@ -99,6 +130,11 @@ class Encoder:
 
     def _add(self, column: FeatureColumn, part: str) -> None:
         self._parts[part_key(column, part)] = (part, column)
+
+
+def _reads_tensor(column: FeatureColumn, batch: dict[str, Any]) -> bool:
+    source = column.source_column if type(column) is BucketizedColumn else column
+    return type(source) is NumericColumn and torch.is_tensor(batch.get(source.key))
 
 
 def _is_text(features: Features, key: str) -> bool:

@@ -10,10 +10,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from padless.columns._arguments import MissingFeatureError, WrongTypeError
+from padless import _torch
+from padless.columns._arguments import IdOutOfRangeError, MissingFeatureError, WrongTypeError
 from padless.columns._base import CategoricalColumn, FeatureColumn
 from padless.columns._feature import Feature, nest, select
+from padless.columns._objects import is_null
 from padless.columns._reading import read, regular_levels
+from padless.columns._rounding import to_floats
 from padless.ops.segments import check_same_offsets
 from padless.ragged import Ragged, with_same_rows
 
@@ -31,14 +34,14 @@ class Bags(NamedTuple):
 
 
 class Features(Mapping[str, Any]):
-    """One batch, raw or encoded. Whatever is worked out from it is worked out once.
+    """One batch, raw or encoded. Each column's ids and values are computed once.
 
     `features[key]` is a tensor for a dense feature of numbers, a Ragged for a list-valued one, and
     a Python list for strings. Numbers are on the layer's device. A null among them is NaN.
 
     Args:
         batch: A dict, a list of dicts, or a pandas, polars or Arrow frame.
-        device: Where results are put. By default, where they arise.
+        device: Where results are put. By default, where they are computed.
     """
 
     def __init__(self, batch: Any, device: torch.device | None = None) -> None:
@@ -78,7 +81,7 @@ class Features(Mapping[str, Any]):
 
     def _ids(self, column: CategoricalColumn) -> Ragged:
         def compute() -> Ragged:
-            # What a column works out on the way stays where it arises, which is mostly the host.
+            # Intermediate results stay off the layer's device: most are made and used on the host.
             device, self._device = self._device, None
             try:
                 return _checked_ids(column, column.ids(self))
@@ -108,7 +111,13 @@ class Features(Mapping[str, Any]):
 
     def _feature(self, op: str, key: str) -> Feature:
         if key not in self._read:
-            feature = read(op, key, self._raw(op, key))
+            data = self._raw(op, key)
+            if torch.compiler.is_compiling() and not isinstance(data, Tensor | Ragged):
+                raise WrongTypeError(
+                    f"{op}: to be exported, feature {key!r} must be a tensor or a Ragged, got "
+                    f"{type(data).__name__}. Export the model on the result of layer.encode."
+                )
+            feature = read(op, key, data)
             first = next(iter(self._read.values()), feature)
             if feature.rows != first.rows:
                 raise ValueError(
@@ -145,11 +154,15 @@ class Features(Mapping[str, Any]):
         feature = self._feature("features", key)
         if feature.is_text:
             return _as_list(data)
-        values = feature.values
+        op, values = f"features[{key!r}]", feature.values
+        if feature.wrapped is not None and feature.present is None:
+            values = values.view(torch.uint64)
+        elif feature.wrapped is not None or feature.decimals is not None:
+            values = feature.as_wide_numbers(op).values
         if values.is_floating_point():
-            values = values.to(torch.get_default_dtype())
+            values = to_floats(op, values, torch.get_default_dtype())
         elif feature.present is not None:
-            values = values.double()
+            values = to_floats(op, values, torch.float64)
         if feature.present is not None:
             values = values.masked_fill(~feature.present, torch.nan)
         if feature.shape is None:
@@ -207,10 +220,8 @@ def _as_ragged(part: Tensor | Ragged) -> Ragged:
 
 
 def _as_list(data: Any) -> list[Any]:
-    for method in ("to_pylist", "to_list", "tolist"):
-        if hasattr(data, method):
-            return getattr(data, method)()
-    return list(data)
+    method = next((name for name in ("to_pylist", "to_list", "tolist") if hasattr(data, name)), "")
+    return [None if is_null(row) else row for row in (getattr(data, method)() if method else data)]
 
 
 def _checked_ids(column: CategoricalColumn, ids: Any) -> Ragged:
@@ -225,6 +236,13 @@ def _checked_ids(column: CategoricalColumn, ids: Any) -> Ragged:
         return ids
     if ids.dtype.is_floating_point and ids.flat_values.numel():
         raise WrongTypeError(f"column {column.name!r}: ids must be integers, got {ids.dtype}.")
+    if ids.dtype == torch.uint64:
+        op = f"column {column.name!r}"
+        found_ids = read(op, "ids", ids)
+        if found_ids.wrapped is not None and found_ids.wrapped.any():
+            raise IdOutOfRangeError(
+                f"{op}: {found_ids.describe(found_ids.wrapped)}, which is out of range."
+            )
     return ids.to(torch.int64)
 
 
@@ -233,12 +251,16 @@ def _to_bags(column: CategoricalColumn, features: Features) -> Bags:
     flat, levels = ids.flat_values, ids._levels
     if column.is_sequence and len(levels) == 1:
         levels = (*levels, torch.arange(flat.shape[0] + 1, device=flat.device))
-    keep = flat >= 0 if flat.numel() and flat.min().item() < 0 else None
+    keep = None
+    if not column._all_match and (
+        torch.compiler.is_compiling() or (flat.numel() and flat.min().item() < 0)
+    ):
+        keep = flat >= 0
 
-    def known(values: Tensor) -> Ragged:
-        return nest(select(Ragged._trusted(values, levels[-1]), keep), levels[:-1])
-
+    known = nest(select(Ragged._trusted(flat, levels[-1]), keep), levels[:-1])
     if weights is None:
-        return Bags(known(flat), None)
+        return Bags(known, None)
     weights = with_same_rows(f"column {column.name!r}", weights.to(ids.device), ids)
-    return Bags(known(flat), known(weights.flat_values))
+    kept = weights.flat_values if keep is None else weights.flat_values[keep]
+    _torch.check(kept.shape[0] == known.flat_values.shape[0])
+    return Bags(known, nest(kept, known._levels))

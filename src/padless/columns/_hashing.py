@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padless._backend import backend_for, native
+from padless.columns import _traced_hashing
 from padless.columns._feature import string_bounds
 from padless.columns._fingerprint import fingerprint64
 
@@ -28,6 +29,13 @@ def fingerprints(values: Any) -> Hashes:
         data = np.frombuffer(values.buffers()[2] or b"", np.uint8)
         native().fingerprint_strings(data, string_bounds(values), out)
     return out
+
+
+def hash_into_buckets(values: Any, count: int) -> Tensor:
+    """Fingerprint64 of each value, modulo `count`."""
+    if torch.compiler.is_compiling():
+        return _traced_hashing.into_buckets(_traced_hashing.fingerprints(values), count)
+    return into_buckets(fingerprints(values), count)
 
 
 def _reference_fingerprints(values: Any) -> Hashes:

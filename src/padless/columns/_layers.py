@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
@@ -25,10 +28,40 @@ from padless.ragged import Ragged
 
 Layer = TypeVar("Layer", bound="FeatureLayer")
 
+_LOADED = object()
+
+
+class ColumnList(list[DenseColumn]):
+    """A layer's `_feature_columns`. Each change to the list is assigned back to the layer."""
+
+    def __init__(self, layer: Any, columns: Iterable[DenseColumn]) -> None:
+        super().__init__(columns)
+        self._layer = layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # a copy belongs to no layer
+
+
+def _assigning(name: str) -> Callable[..., Any]:
+    def method(self: ColumnList, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(list, name)(self, *args, **kwargs)
+        self._layer._feature_columns = list(self)
+        return result
+
+    return method
+
+
+for (
+    _name
+) in "__setitem__ __delitem__ __iadd__ append extend insert pop remove sort reverse".split():  # noqa: SIM905
+    setattr(ColumnList, _name, _assigning(_name))
+
 
 class FeatureLayer(nn.Module):
     _sequences: ClassVar[bool]
     _saved: bytes | None  # the definitions, once they have been asked for
+    _exposed: _saving.Exposed | None = None  # the same, once they are in a state dict
+    _keep_order = False
 
     def __init__(
         self,
@@ -36,12 +69,16 @@ class FeatureLayer(nn.Module):
         trainable: bool = True,
         name: str | None = None,
         *,
+        keep_order: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.name = name
+        self._keep_order = bool(keep_order)
         self._encoder = Encoder([])
+        self._buffers[_saving.KEY] = None  # see `_finish_loading`
+        self._non_persistent_buffers_set.add(_saving.KEY)
         columns = self._checked(feature_columns)
         self.state = State(torch.empty(0, device=device, dtype=dtype), trainable)
         self.state._build(columns, None, set())
@@ -49,8 +86,23 @@ class FeatureLayer(nn.Module):
 
     @property
     def columns(self) -> list[DenseColumn]:
-        """The columns, in the order of their results: that of their names."""
+        """The columns, in the order of their results."""
+        self._finish_loading()
         return list(self._columns)
+
+    @property
+    def _feature_columns(self) -> list[DenseColumn]:
+        """TensorFlow's name for the columns. Assigning or editing it is as `replace_columns`."""
+        return ColumnList(self, self.columns)
+
+    @_feature_columns.setter
+    def _feature_columns(self, feature_columns: Iterable[DenseColumn]) -> None:
+        old, columns = {id(column) for column in self.columns}, self._checked(feature_columns)
+        state = State(torch.empty(0, device=self.state.device, dtype=self.state.dtype), True)
+        state._trainable, state.training = self.state._trainable, self.state.training
+        state._build(columns, self.state, {column.name for column in columns if id(column) in old})
+        self._arrange(columns)
+        self.state = state
 
     @property
     def width(self) -> int:
@@ -65,6 +117,7 @@ class FeatureLayer(nn.Module):
         layer takes in place of the batch. `layer.encode` can be sent to a DataLoader's workers,
         and takes none of the layer's state with it.
         """
+        self._finish_loading()
         return self._encoder
 
     def replace_columns(self: Layer, fn: Callable[[DenseColumn], DenseColumn | None]) -> Layer:
@@ -75,16 +128,11 @@ class FeatureLayer(nn.Module):
         an optimizer must be told of it. `fn` can read the old from `layer.state`.
 
         Returns:
-            The layer. Its width changes with the columns', and its order with their names.
+            The layer. Its width changes with the columns', and its order with their names unless
+            it has `keep_order`.
         """
-        results = [(column, fn(column)) for column in self._columns]
-        columns = self._checked([old if new is None else new for old, new in results])
-        state = State(torch.empty(0, device=self.state.device, dtype=self.state.dtype), True)
-        state._trainable, state.training = self.state._trainable, self.state.training
-        kept = {old.name for old, new in results if new is None or new is old}
-        state._build(columns, self.state, kept)
-        self._arrange(columns)
-        self.state = state
+        results = [(column, fn(column)) for column in self.columns]
+        self._feature_columns = [old if new is None else new for old, new in results]
         return self
 
     @classmethod
@@ -110,9 +158,14 @@ class FeatureLayer(nn.Module):
                 f"The candidates are {found}."
             )
         saved = _saving.Saved(cls.__name__, own[_saving.KEY])
-        tables = [v for v in own.values() if isinstance(v, Tensor) and v.is_floating_point()]
+        tables = [
+            v
+            for k, v in own.items()
+            if k != _saving.KEY and isinstance(v, Tensor) and v.is_floating_point()
+        ]
         rebuilt = saved.rebuild(columns, "Pass it to from_state_dict in `columns`.")
-        layer = cls(rebuilt, dtype=tables[0].dtype if tables else None)
+        options: dict[str, Any] = {"keep_order": True} if saved.keep_order else {}
+        layer = cls(rebuilt, dtype=tables[0].dtype if tables else None, **options)
         layer.load_state_dict(own)
         return layer
 
@@ -120,15 +173,78 @@ class FeatureLayer(nn.Module):
         return f"{', '.join(column.name for column in self._columns)}; width={self.width}"
 
     def get_extra_state(self) -> Tensor:
-        return torch.frombuffer(bytearray(self._saved_form()), dtype=torch.uint8)
-
-    def _saved_form(self) -> bytes:
-        if self._saved is None:
-            self._saved = _saving.dump(self._columns)
-        return self._saved
+        """The columns' definitions and vocabularies, as the state dict holds them."""
+        saved = self._saved_form()
+        if self._exposed is None:
+            self._exposed = _saving.Exposed(saved)
+            self._encoder._finish_loading = weakref.WeakMethod(self._finish_loading)
+        return self._exposed.tensor
 
     def set_extra_state(self, state: Any) -> None:
-        """`_load_from_state_dict` has dealt with it, since only that can report missing keys."""
+        """Take the vocabularies from the result of a `get_extra_state`."""
+        missing, unexpected = ([], []) if state is _LOADED else self._load_definitions(state)
+        if missing or unexpected:
+            warnings.warn(
+                f"{type(self).__name__}: the saved layer lacks the columns {missing}, and has the "
+                f"unexpected columns {unexpected}.",
+                stacklevel=2,
+            )
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """For loaders that look up each key of a state dict as an attribute."""
+        return torch.frombuffer(bytearray(self._dumped()), dtype=torch.uint8)
+
+    def _saved_form(self) -> bytes:
+        self._finish_loading()
+        return self._dumped()
+
+    def _dumped(self) -> bytes:
+        if self._saved is None:
+            self._saved = _saving.dump(self._columns, self._keep_order)
+        return self._saved
+
+    def _finish_loading(self) -> None:
+        """Take up definitions from the loaders that call no method of a module.
+
+        torch.distributed.checkpoint overwrites the tensors of a state dict in place, and
+        accelerate assigns to `_buffers`. The buffer is None otherwise, so that nothing broadcasts,
+        averages or empties it.
+        """
+        written = self._buffers.get(_saving.KEY)
+        if written is None and self._exposed is not None:
+            written = self._buffers[_saving.KEY] = self._exposed.take_written()
+        if written is not None:  # if they are refused they stay, and every call raises
+            self.set_extra_state(written)
+
+    def _load_definitions(self, state: Any) -> tuple[list[str], list[str]]:
+        """Returns the names of the columns that only this layer has, and only the saved one."""
+        saved = _saving.Saved(type(self).__name__, state)
+        columns, swapped = saved.reconcile(self._columns)
+        if swapped:
+            self.state._follow(swapped)
+            self._arrange(columns)
+        elif self._exposed is not None and state is not self._exposed.tensor:
+            self._exposed.take_written()  # an earlier load, which this one replaces
+        self._buffers[_saving.KEY] = None
+        ours = {column.name for column in columns}
+        return sorted(ours - set(saved.columns)), [n for n in saved.columns if n not in ours]
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        # Exporters walk a model before they trace it, which is the last chance to change it.
+        if not torch.compiler.is_compiling():
+            with suppress(RuntimeError):  # which the next call of the layer raises
+                self._finish_loading()
+        return super().named_modules(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._finish_loading()
+        return super().__getstate__() | {"_exposed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._buffers.setdefault(_saving.KEY, None)  # which 0.1.0 did not have
+        self._non_persistent_buffers_set.add(_saving.KEY)
 
     def _load_from_state_dict(
         self,
@@ -141,14 +257,11 @@ class FeatureLayer(nn.Module):
         error_msgs: list[str],
     ) -> None:
         if prefix + _saving.KEY in state_dict:
-            saved = _saving.Saved(type(self).__name__, state_dict[prefix + _saving.KEY])
-            columns, swapped = saved.reconcile(self._columns)
-            if swapped:
-                self.state._follow(swapped)
-                self._arrange(columns)
-            ours = {column.name for column in columns}
-            missing_keys += [f"{prefix}column {name}" for name in sorted(ours - set(saved.columns))]
-            unexpected_keys += [f"{prefix}column {n}" for n in saved.columns if n not in ours]
+            missing, unexpected = self._load_definitions(state_dict[prefix + _saving.KEY])
+            missing_keys += [f"{prefix}column {name}" for name in missing]
+            unexpected_keys += [f"{prefix}column {name}" for name in unexpected]
+            # torch passes this to `set_extra_state`, which would read it again and warn.
+            state_dict = {**state_dict, prefix + _saving.KEY: _LOADED}
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -178,7 +291,7 @@ class FeatureLayer(nn.Module):
             columns[column.name] = column
         if not columns:
             raise ValueError(f"{op}: feature_columns is empty.")
-        return [columns[name] for name in sorted(columns)]
+        return [columns[name] for name in (columns if self._keep_order else sorted(columns))]
 
     def _arrange(self, columns: list[DenseColumn]) -> None:
         """Plan the calls that compute the columns, and the joining of their results."""
@@ -186,7 +299,7 @@ class FeatureLayer(nn.Module):
         vars(self._encoder).update(vars(Encoder(columns)))
         for column in columns:
             for each in ancestry(column):
-                # The compiler can read these, but not work them out.
+                # The compiler can read cached properties, but not compute them.
                 _ = each._label, each.is_sequence, each.state_name
 
         groups: dict[object, list[DenseColumn]] = {}
@@ -202,9 +315,11 @@ class FeatureLayer(nn.Module):
         self._groups = [(isinstance(kind, type), group) for kind, group in groups.items()]
         self._run_order = [number for number, _ in runs]
         self._run_widths = [[w for n, w in runs if n == number] for number in range(len(groups))]
-        self._saved = None
+        self._saved = self._exposed = None
 
     def _compute(self, batch: Any, outputs: MutableMapping[Any, Any] | None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self._finish_loading()
         state = self.state
         features = self._encoder.open(batch, state.device)
         results = [self._compute_group(*group, features) for group in self._groups]
@@ -250,6 +365,7 @@ class DenseFeatures(FeatureLayer):
         feature_columns: Dense columns. Their results are joined in the order of their names.
         trainable: If false, no variable is trained.
         name: A label, which has no effect.
+        keep_order: Join the results in the order given instead.
 
     Example:
         >>> from padless import columns
@@ -262,7 +378,10 @@ class DenseFeatures(FeatureLayer):
     _sequences = False
 
     def forward(
-        self, features: Any, cols_to_output_tensors: MutableMapping[Any, Tensor] | None = None
+        self,
+        features: Any,
+        cols_to_output_tensors: MutableMapping[Any, Tensor] | None = None,
+        training: bool | None = None,
     ) -> Tensor:
         """The `[B, width]` result.
 
@@ -270,6 +389,7 @@ class DenseFeatures(FeatureLayer):
             features: A dict of lists, arrays, tensors or Raggeds; a pandas, polars or Arrow frame;
                 a list of dicts, one for each example; or the result of `encode`.
             cols_to_output_tensors: A dict to fill with each column's part of the result.
+            training: Ignored: `train()` and `eval()` set the mode.
         """
         return self._compute(features, cols_to_output_tensors)
 
@@ -289,7 +409,10 @@ class SequenceFeatures(FeatureLayer):
     _sequences = True
 
     def forward(
-        self, features: Any, cols_to_output_tensors: MutableMapping[Any, Ragged] | None = None
+        self,
+        features: Any,
+        cols_to_output_tensors: MutableMapping[Any, Ragged] | None = None,
+        training: bool | None = None,
     ) -> Ragged:
         """A Ragged of `B` sequences, with values of shape `[N, width]`."""
         return self._compute(features, cols_to_output_tensors)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -25,10 +27,17 @@ from padless.columns._categorical import BuiltInCategorical
 from padless.columns._feature import Feature, row_of, select
 from padless.columns._features import Features, check_same_rows
 from padless.columns._indicator import count_ids
+from padless.columns._reading import regular_levels
+from padless.columns._rounding import call_in_float64, is_readable, to_floats
 from padless.columns._state import State
 from padless.ragged import Ragged
 
 Normalizer = Callable[[Tensor], Any]
+
+_SIZES = [1.3 * 3.0**power for power in range(-8, 20)]
+_SAMPLES = torch.tensor(
+    [0, *_SIZES, *(-size for size in _SIZES)], dtype=torch.float64, device="cpu"
+)
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,16 @@ class Numbers(BuiltIn, DenseColumn):
     def _transform(self, features: Features) -> Any:
         raise NotImplementedError
 
+    def _for_buckets(self, features: Features) -> Any:
+        """The normalised numbers, and which of them are present if not all are."""
+        raise NotImplementedError
+
     def _normalized(self, values: Tensor) -> Tensor:
         """`[M, width]` from `[M, width]`."""
         if self.normalizer_fn is None:
             return values
-        result = torch.as_tensor(self.normalizer_fn(values.reshape(-1, *(self.shape or (1,)))))
+        shaped = values.reshape(-1, *(self.shape or (1,)))
+        result = torch.as_tensor(call_in_float64(self.normalizer_fn, shaped))
         if result.numel() != values.numel():
             raise ValueError(
                 f"column {self.key!r}: normalizer_fn must keep the shape "
@@ -75,17 +89,14 @@ class Numbers(BuiltIn, DenseColumn):
         """`[M, width]` values, with the default wherever `present` is false."""
         if present is None or self.default_value is None:
             return values
-        whole = all(float(value).is_integer() for value in self.default_value)
-        dtype = values.dtype if values.is_floating_point() else torch.int64 if whole else None
-        default = torch.tensor(self.default_value, dtype=dtype, device=values.device)
+        whole = all(value % 1 == 0 and abs(value) < 2**63 for value in self.default_value)
+        if not (whole or values.is_floating_point()):
+            values = to_floats(f"column {self.key!r}", values, torch.float64)
+        default = torch.tensor(self.default_value, dtype=values.dtype, device=values.device)
         return torch.where(present, values, default)
 
-
-def widened(values: Tensor) -> Tensor:
-    """Floats as they are, and the rest as int64, in which a normaliser's sums do not wrap."""
-    if values.dtype == torch.uint64:
-        return values.double()
-    return values if values.is_floating_point() else values.long()
+    def _cast(self, values: Tensor, state: State) -> Tensor:
+        return to_floats(f"column {self.key!r}", values, state.dtype)
 
 
 @dataclass(frozen=True)
@@ -101,7 +112,7 @@ class NumericColumn(Numbers):
         blocks = [column._block(features) for column in columns]
         for column, block in zip(columns, blocks, strict=True):
             check_same_rows(column, block, columns[0], blocks[0])
-        return torch.cat([block.to(state.dtype) for block in blocks], dim=1)
+        return torch.cat([c._cast(b, state) for c, b in zip(columns, blocks, strict=True)], dim=1)
 
     def _block(self, features: Features) -> Tensor:
         values = features._placed(self._values(features))
@@ -118,21 +129,32 @@ class NumericColumn(Numbers):
             )
         return values
 
+    def _for_buckets(self, features: Features) -> tuple[Tensor, Tensor | None]:
+        values, present = self._read(features)
+        return self._normalized(values), present
+
     def _read(self, features: Features) -> tuple[Tensor, Tensor | None]:
-        """`[B, width]` values, and which are present if any is not and has no default."""
+        """`[B, width]` values with the default filled in, and a mask if some are still missing."""
         op = f"column {self.key!r}"
-        feature = features._feature(op, self.key).as_numbers(op)
-        values, present, size = widened(feature.values), feature.present, (feature.rows, self.width)
+        feature = features._feature(op, self.key).as_wide_numbers(op)
+        if self.default_value is not None and feature.values.is_floating_point():
+            feature = feature.without(feature.values.isnan())
+        values, present, size = feature.values, feature.present, (feature.rows, self.width)
         if feature.shape is None or math.prod(feature.shape) != self.width:
             values, present = self._spread(op, feature, values)
         values = values.reshape(size)
-        if present is None or present.all():
+        if present is None or (not torch.compiler.is_compiling() and present.all()):
             return values, None
         present = present.reshape(size)
         return self._filled(values, present), present if self.default_value is None else None
 
     def _spread(self, op: str, feature: Feature, values: Tensor) -> tuple[Tensor, Tensor]:
         """The same from lists, each of which must be full, empty or null."""
+        if torch.compiler.is_compiling():
+            raise ValueError(
+                f"{op}: to be traced, the feature must be a tensor with {self.width} number(s) in "
+                "each row."
+            )
         counts = feature.row_starts.diff()
         full = counts == self.width
         present = torch.ones_like(values, dtype=torch.bool)
@@ -154,8 +176,9 @@ class BucketizedColumn(BuiltInCategorical, DenseColumn):
     """See `bucketized_column`."""
 
     _type = "bucketized_column"
+    _all_match = True
 
-    source_column: NumericColumn
+    source_column: Numbers
     boundaries: tuple[float, ...]
 
     @property
@@ -177,36 +200,62 @@ class BucketizedColumn(BuiltInCategorical, DenseColumn):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         if self.source_column.normalizer_fn is not None:
-            config["normalized_samples"] = self._normalized_samples()
+            config["normalized_samples"] = self._normalized_samples(_SAMPLES.float())
+            if config["normalized_samples"] is None:
+                config["normalized_singly"] = self._normalized_singly()
         return config
 
-    def get_dense_tensor(self, features: Features, state: State) -> Tensor:
+    def get_dense_tensor(self, features: Features, state: State) -> Any:
         return count_ids([self], [self], features, state)
 
-    def _transform(self, features: Features) -> Ragged:
-        values, present = self.source_column._read(features)
-        ids = self._bucketize(values)
-        offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
+    def _read(self, features: Features) -> Feature:
+        """The ids, with a place for each missing number, in a row for each example or step."""
+        numbers, present = self.source_column._for_buckets(features)
+        ids = self._bucketize(numbers.values if self.is_sequence else numbers)
+        levels = regular_levels(tuple(ids.shape), ids.device)
+        levels = (numbers.offsets, *levels) if self.is_sequence else levels
         keep = None if present is None else present.flatten()
-        return select(Ragged._trusted(ids.flatten(), offsets), keep)
+        return Feature(self.name, ids.flatten(), levels, None, keep)
 
-    def _bucketize(self, values: Tensor) -> Tensor:
-        values = self.source_column._normalized(values).detach().float().contiguous()
-        boundaries = torch.tensor(self.boundaries, dtype=torch.float32, device=values.device)
-        firsts = torch.arange(values.shape[1], device=values.device) * (len(self.boundaries) + 1)
-        return torch.bucketize(values, boundaries, right=True) + firsts
+    def _transform(self, features: Features) -> Ragged:
+        ids = self._read(features)
+        bags = select(Ragged._trusted(ids.values, ids.levels[-1]), ids.present)
+        if not self.is_sequence:
+            return bags
+        return Ragged._trusted(bags if self.source_column.width > 1 else ids.values, ids.levels[0])
 
-    def _normalized_samples(self) -> list[str] | None:
-        """What the normaliser makes of fixed numbers. They stand for it, since it is code."""
+    def _bucketize(self, numbers: Tensor) -> Tensor:
+        values, device = numbers.detach().float().contiguous(), numbers.device
+        boundaries = torch.tensor(self.boundaries, dtype=torch.float32, device=device)
+        if torch.compiler.is_exporting():  # ONNX has no search
+            buckets = len(self.boundaries) - (values[..., None] < boundaries).long().sum(-1)
+        else:
+            buckets = torch.bucketize(values, boundaries, right=True)
+        if max(-self.boundaries[0], self.boundaries[-1]) >= 2**24 and is_readable(numbers):
+            exact = torch.tensor(self.boundaries, dtype=torch.float64, device=device)
+            moved = torch.bucketize(numbers.double().contiguous(), exact, right=True) != buckets
+            if (moved & (values.abs() >= 2**24)).any():
+                warnings.warn(
+                    f"column {self.name!r}: numbers are compared in float32, as in TensorFlow, "
+                    "which puts some in a neighbouring bucket. Subtract an origin in a "
+                    "normalizer_fn.",
+                    stacklevel=2,
+                )
+        return buckets + torch.arange(values.shape[1], device=device) * (len(self.boundaries) + 1)
+
+    def _normalized_samples(self, samples: Tensor) -> list[str] | None:
+        """The normaliser's results on fixed numbers, which are saved in place of its code."""
         source = self.source_column
-        sizes = [1.3 * 3.0**power for power in range(-8, 20)]
-        samples = torch.tensor([0, *sizes, *(-size for size in sizes)], device="cpu").float()
-        try:
+        with suppress(Exception):  # it may accept only some values, dtypes or devices
             results = source._normalized(samples[:, None].repeat(1, source.width)).double()
-        except Exception:  # it may accept only some values, dtypes or devices
-            return None
-        mixed = results.cpu() @ torch.arange(1, source.width + 1, device="cpu").double()
-        return [f"{value:.7g}" for value in mixed.tolist()]
+            mixed = results.cpu() @ torch.arange(1, source.width + 1, device="cpu").double()
+            return [f"{value:.7g}" for value in mixed.tolist()]
+        return None
+
+    def _normalized_singly(self) -> list[str]:
+        """The same for one that refuses some of them or takes only integers: NaN where it fails."""
+        samples = [*_SAMPLES.split(1), *_SAMPLES.long().unique().split(1)]
+        return [(self._normalized_samples(sample) or ["nan"])[0] for sample in samples]
 
 
 def number_arguments(
@@ -243,20 +292,22 @@ def numeric_column(
     """Numbers, flattened to `prod(shape)` for each example.
 
     Args:
-        default_value: A number, or an array of `shape`, that replaces nulls before
+        default_value: A number, or an array of `shape`, that replaces nulls and NaN before
             `normalizer_fn`. Without it a null is an error.
         dtype: Any numeric dtype. It has no effect: the result has the layer's.
-        normalizer_fn: Maps a `[B, *shape]` tensor of the feature's dtype to one of the same shape.
+        normalizer_fn: Maps a `[B, *shape]` tensor to one of the same shape. It gets floats in
+            their own dtype and integers as int64, which arithmetic with floats makes float64.
     """
     op = keyed_op("numeric_column", key)
     return NumericColumn(key, *number_arguments(op, shape, default_value, dtype, normalizer_fn))
 
 
-def bucketized_column(source_column: NumericColumn, boundaries: Any) -> BucketizedColumn:
+def bucketized_column(source_column: Numbers, boundaries: Any) -> BucketizedColumn:
     """The bucket that each number falls in: an id for other columns, or one-hot in a layer.
 
     Args:
         source_column: A numeric column of one dimension. Each element has buckets of its own.
+            With a `sequence_numeric_column` the result is a sequence column too.
         boundaries: Rising numbers. A bucket includes its lower boundary, compared in float32.
 
     Example:
@@ -264,7 +315,7 @@ def bucketized_column(source_column: NumericColumn, boundaries: Any) -> Bucketiz
         >>> age.ids({"age": [17, 18, 70]}).tolist()
         [[0], [1], [2]]
     """
-    if not isinstance(source_column, NumericColumn):
+    if not isinstance(source_column, Numbers):
         raise WrongTypeError(
             f"bucketized_column: source_column must be a numeric_column, got {source_column!r:.80}."
         )

@@ -1,22 +1,26 @@
 """From lists, arrays, tensors and the columns of data frames to a `Feature`."""
 
-from collections.abc import Iterator
-from numbers import Integral, Number
+import math
+import reprlib
+import sys
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padless._core.checks import first_true
 from padless.columns._arguments import WrongTypeError
-from padless.columns._feature import Feature, row_of
+from padless.columns._feature import Feature, row_of, to_tensor
+from padless.columns._objects import ARROW_ERRORS, objects_to_arrow
 from padless.ops.segments import running_sum
 from padless.ragged import Ragged
 
-_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 _VIEWS_AS = {
     pa.string().id: pa.binary(),
     pa.binary().id: pa.binary(),
@@ -24,6 +28,7 @@ _VIEWS_AS = {
     pa.large_binary().id: pa.large_binary(),
 }
 _TEXT_TYPES = {*_VIEWS_AS, pa.string_view().id, pa.binary_view().id, pa.binary(1).id}
+_PLAIN_EXTENSIONS = ("arrow.json", "arrow.bool8")
 
 
 def read(op: str, key: str, data: Any) -> Feature:
@@ -32,185 +37,242 @@ def read(op: str, key: str, data: Any) -> Feature:
         while isinstance(level, Ragged):
             level._rechecked(f"{op}: feature {key!r}")
             level = level.values
-        return _from_tensor(key, data.flat_values, data._levels)
+        return _from_tensor(op, key, data.flat_values, data._levels)
     if isinstance(data, np.ndarray) and data.dtype.kind in "biuf" and not np.ma.isMA(data):
         # torch takes neither read-only memory, negative strides nor a foreign byte order.
-        data = torch.from_numpy(np.array(data, data.dtype.newbyteorder("="), order="C"))
+        dtype = data.dtype.newbyteorder("=") if data.itemsize <= 8 else np.float64
+        data = torch.from_numpy(np.array(data, dtype, order="C"))
+    if isinstance(data, torch.masked.MaskedTensor):
+        return read(op, key, data.get_data()).without(~data.get_mask().flatten())
     if isinstance(data, Tensor):
         if data.is_nested:
             return read(op, key, Ragged.from_nested(data))
-        if data.dim() == 0 or data.layout != torch.strided:
-            raise WrongTypeError(
-                f"{op}: feature {key!r} must be a dense tensor with a row for each example, got "
-                f"shape {list(data.shape)} and layout {data.layout}."
-            )
-        return _from_tensor(key, data, ())
+        return _from_tensor(op, key, data, ())
     if isinstance(data, np.ndarray) and data.ndim > 1:
+        try:
+            array, sizes = _to_arrow(op, key, data.reshape(-1)), data.shape[1:]
+        except WrongTypeError:
+            objects_to_arrow(op, key, list(data))  # which names the row, and not the item
+            raise
         levels = regular_levels(data.shape, None)
-        return _from_arrow(op, key, _to_arrow(op, key, data.reshape(-1), data), levels, data.shape)
-    return _from_arrow(op, key, _to_arrow(op, key, data, data), (), (len(data),))
+    else:
+        array, sizes, levels = _to_arrow(op, key, data), (), ()
+    try:
+        return _from_arrow(op, key, array, list(levels), list(sizes))
+    except pa.ArrowException as error:
+        raise WrongTypeError(
+            f"{op}: feature {key!r} of type {array.type} cannot be read: {error}."
+        ) from None
 
 
 def regular_levels(shape: tuple[int, ...], device: torch.device | None) -> tuple[Tensor, ...]:
+    """The offsets of each dimension after the first, in a dense tensor of this shape."""
     levels, count = [], shape[0]
     for size in shape[1:]:
         steps = torch.arange(count + 1, device=device or "cpu")
         levels.append(steps if size == 1 else steps * size)
-        count *= size
+        count = count * size
     return tuple(levels)
 
 
-def _from_tensor(key: str, values: Tensor, ragged: tuple[Tensor, ...]) -> Feature:
+def _from_tensor(op: str, key: str, values: Tensor, ragged: tuple[Tensor, ...]) -> Feature:
     shape = tuple(values.shape)
+    if not shape or values.layout != torch.strided:
+        raise WrongTypeError(
+            f"{op}: feature {key!r} must be a dense tensor with a row for each example, got "
+            f"shape {list(shape)} and layout {values.layout}."
+        )
+    if values.is_complex() or values.is_quantized:
+        raise WrongTypeError(f"{op}: feature {key!r} must hold real numbers, got {values.dtype}.")
+    if not torch.compiler.is_compiling() and _is_freed(values):
+        raise ValueError(f"{op}: the storage of feature {key!r} has been freed.")
     levels = (*ragged, *regular_levels(shape, values.device))
     levels = levels or regular_levels((shape[0], 1), values.device)
-    return Feature(key, values.reshape(-1), levels, None if ragged else shape[1:])
+    return _of_numbers(key, values.reshape(-1), levels, None if ragged else shape[1:], None)
 
 
-def _to_arrow(op: str, key: str, data: Any, rows: Any) -> Any:
+def _is_freed(values: Tensor) -> bool:
+    with suppress(NotImplementedError):  # a tensor of torch.func has no storage
+        return values.numel() > 0 and values.untyped_storage().nbytes() == 0
+    return False
+
+
+def _of_numbers(
+    key: str, values: Tensor, levels: tuple[Tensor, ...], shape: Any, present: Tensor | None
+) -> Feature:
+    wrapped = None
+    if values.dtype == torch.uint64:
+        values = values.long()
+        wrapped = values < 0
+    elif values.is_floating_point() and values.itemsize == 1:  # torch has few ops on float8
+        values = values.float()
+    return Feature(key, values, levels, shape, present, wrapped)
+
+
+def _to_arrow(op: str, key: str, data: Any) -> Any:
     if isinstance(data, pa.Array | pa.ChunkedArray):
         return data
-    if isinstance(data, str | bytes | dict | set) or not hasattr(data, "__len__") or _is_0d(data):
+    single = isinstance(data, str | bytes | Mapping | Set) or getattr(data, "ndim", 1) == 0
+    if single or not hasattr(data, "__len__"):
         raise WrongTypeError(
-            f"{op}: feature {key!r} must have a value for each example, got {data!r:.80}."
+            f"{op}: feature {key!r} must have a value for each example, got {reprlib.repr(data)}."
         )
-    if hasattr(data, "to_arrow"):  # polars
-        return data.to_arrow()
-    if getattr(data, "ndim", 1) != 1:
+    if len(getattr(data, "shape", ())) > 1:
         raise ValueError(f"{op}: the batch has several features named {key!r}.")
-    if isinstance(data, np.ndarray) and data.dtype.kind in "US":
-        data = data.astype(object)  # Arrow would cut these at the first zero byte
-    try:
-        return pa.array(data)
-    except _ARROW_ERRORS:
-        pass
-    try:
-        # NaN for a missing string, and rows that are tensors, need a second look.
-        return pa.array([_plain(row) for row in data], from_pandas=True)
-    except _ARROW_ERRORS as error:
-        raise WrongTypeError(f"{op}: {_find_misfit(key, rows) or error}.") from None
+    polars = sys.modules.get("polars")
+    if polars and isinstance(data, polars.Series):
+        return _from_polars(op, key, data, polars)
+    if hasattr(data, "to_arrow"):
+        return data.to_arrow()
+    dtype = getattr(data, "dtype", None)
+    if getattr(dtype, "name", None) == "category":  # Arrow would convert the unused ones too
+        categorical = getattr(data, "array", data)
+        valid = categorical.codes >= 0
+        used = _to_arrow(op, key, categorical.categories.take(categorical.codes[valid]))
+        return _with_nulls(used, valid)
+    if isinstance(dtype, np.dtype) and dtype.kind in "OUS":  # Arrow cuts U and S at a zero byte
+        return objects_to_arrow(op, key, data.tolist())
+    if dtype is not None or hasattr(data, "__arrow_c_array__"):
+        with suppress(*ARROW_ERRORS):
+            return pa.array(data)
+    return objects_to_arrow(op, key, data if type(data) is list else list(data))
 
 
-def _is_0d(data: Any) -> bool:
-    return getattr(data, "ndim", 1) == 0
+def _from_polars(op: str, key: str, series: Any, polars: Any) -> Any:
+    outer, dtype = [], series.dtype
+    while isinstance(dtype, polars.List | polars.Array):
+        outer.append(dtype)
+        dtype = dtype.inner
+    name = dtype.base_type().__name__
+    if name in ("Object", "Int128", "UInt128", "Struct"):  # Arrow would get an object's address
+        return objects_to_arrow(op, key, series.to_list())
+    if name in ("Categorical", "Enum"):  # Arrow would get the unused categories too
+        dtype = polars.String
+        for each in reversed(outer):
+            is_list = isinstance(each, polars.List)
+            dtype = polars.List(dtype) if is_list else polars.Array(dtype, each.size)
+        series = series.cast(dtype)
+    return series.to_arrow()
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _find_misfit(key: str, rows: Any) -> str | None:
-    """Say which row Arrow could not put beside those before it."""
-
-    def leaves(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
-        if isinstance(value, list):
-            for item in value:
-                yield from leaves(item, depth + 1)
-        elif value is not None and (value == value) is True:
-            yield value, depth
-
-    first = None
-    for row, content in enumerate(map(_plain, rows)):
-        for value, depth in leaves(content, 0):
-            where = f"row {row} of feature {key!r} holds {content!r:.80}"
-            if not isinstance(value, str | bytes | Number):
-                return f"expected strings or numbers, but {where}"
-            if isinstance(value, Integral) and not -(2**63) <= int(value) < 2**63:
-                return f"integers must fit in int64, but {where}"
-            kind = (isinstance(value, Number), isinstance(value, bool), depth)
-            first = first or (kind, f"row {row} holds {content!r:.80}")
-            if kind != first[0]:
-                return f"a feature must be of one type, but {where} and {first[1]}"
-    return None
-
-
-def _from_arrow(
-    op: str, key: str, array: Any, outer: tuple[Tensor, ...], sizes: tuple[int, ...]
-) -> Feature:
-    levels, shape, dense = list(outer), list(sizes[1:]), True
-    array = _decoded(array)
-    while pa.types.is_nested(array.type) and hasattr(array.type, "value_type"):
-        if pa.types.is_fixed_size_list(array.type):
-            size = array.type.list_size
-            shape.append(size)
-            lengths = torch.full((len(array),), size, device="cpu")
-            array = _items_of_fixed_lists(array)
+def _from_arrow(op: str, key: str, array: Any, levels: list[Tensor], sizes: list[int]) -> Feature:
+    dense, array = True, _decoded(array)
+    while True:
+        kind = array.type
+        if isinstance(kind, pa.FixedShapeTensorType | pa.FixedSizeListType):
+            items, shape = _items_of_fixed_size(array)
+            levels += regular_levels((len(array), *shape), None)
+            sizes += shape
+        elif _is_list(kind):
+            lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+            levels.append(running_sum(torch.from_numpy(lengths)))
+            dense, items = False, pc.list_flatten(array)
         else:
-            dense = False
-            lengths = torch.from_numpy(
-                pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
-            )
-            array = pc.list_flatten(array)
-        levels.append(running_sum(lengths))
-        array = _decoded(array)
+            break
+        array = _decoded(items)
     offsets = tuple(levels) or regular_levels((len(array), 1), None)
+    layout = (offsets, tuple(sizes) if dense else None)
+    present = to_tensor(array.is_valid()) if array.null_count else None
 
-    present = _to_tensor(array.is_valid()) if array.null_count else None
-    values = _convert(array)
-    if values is None:
+    if kind.id in _TEXT_TYPES:
+        return Feature(key, _as_binary(array), *layout, present)
+    if pa.types.is_null(kind):
+        nothing = torch.zeros(len(array), dtype=torch.int64, device="cpu")
+        return Feature(key, nothing, *layout, present)
+    if pa.types.is_decimal(kind):
+        values = to_tensor(array.cast(pa.float64()).fill_null(0))
+        return Feature(key, values, *layout, present, decimals=array)
+    if pa.types.is_floating(kind):
+        floats = np.array(array.to_numpy(zero_copy_only=False))  # in which a null is NaN
+        missing = np.isnan(floats)
+        if not np.count_nonzero(missing):
+            return Feature(key, torch.from_numpy(floats), *layout)
+        floats[missing] = 0
+        return Feature(key, torch.from_numpy(floats), *layout, torch.from_numpy(~missing))
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        array = array if present is None else array.fill_null(pa.scalar(0).cast(kind))
+        return _of_numbers(key, to_tensor(array), *layout, present)
+
+    found = ""
+    with suppress(*ARROW_ERRORS, IndexError):
         item = 0 if present is None else first_true(present)
-        found = ""
-        if len(array):
-            row = row_of(Feature(key, None, offsets, None).row_starts, item)
-            found = f" (row {row} holds {array[item].as_py()!r:.80})"
-        raise WrongTypeError(
-            f"{op}: feature {key!r} must hold strings or numbers, got {array.type}{found}."
-        )
-    return Feature(key, values, offsets, tuple(shape) if dense else None, present)
+        row = row_of(Feature(key, None, *layout).row_starts, item)
+        found = f" (row {row} holds {array[item].as_py()!r:.80})"
+    raise WrongTypeError(f"{op}: feature {key!r} must hold strings or numbers, got {kind}{found}.")
+
+
+def _is_list(kind: Any) -> bool:
+    return pa.types.is_nested(kind) and hasattr(kind, "value_type") and not pa.types.is_map(kind)
 
 
 def _decoded(array: Any) -> Any:
-    """Undo the dictionary, run-end and extension encodings."""
+    """Undo the dictionary and run-end encodings, and extensions that only name their storage."""
     if isinstance(array, pa.ChunkedArray) and array.num_chunks == 1:
         array = array.chunk(0)
     kind = array.type
-    if pa.types.is_dictionary(kind):
-        chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
-        parts = [_unviewed(chunk.dictionary).take(chunk.indices) for chunk in chunks]
-        return _decoded(pa.chunked_array(parts, None if parts else kind.value_type))
-    if pa.types.is_run_end_encoded(kind):
+    if isinstance(kind, pa.DictionaryType):
+        return _decoded(_map_chunks(_decode_dictionary, array, kind.value_type))
+    if isinstance(kind, pa.RunEndEncodedType):
         return _decoded(pc.run_end_decode(array))
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return array.cast(kind.storage_type)
+    if not isinstance(kind, pa.BaseExtensionType) or isinstance(kind, pa.FixedShapeTensorType):
+        return array
+    # The numbers in any other extension, such as a period of pandas, do not mean themselves.
+    if kind.extension_name in _PLAIN_EXTENSIONS or _is_list(kind.storage_type):
+        return _decoded(_storage(array))
     return array
 
 
-def _unviewed(array: Any) -> Any:
-    views = pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type)
-    return array.cast(pa.large_binary()) if views else array
+def _map_chunks(function: Any, array: Any, kind: Any) -> Any:
+    if isinstance(array, pa.Array):
+        return function(array)
+    return pa.chunked_array([function(chunk) for chunk in array.chunks], kind)
 
 
-def _items_of_fixed_lists(array: Any) -> Any:
-    """The items of every list, with a null list counting as a list of nulls."""
-    items = pc.list_flatten(array)
-    if not array.null_count:
-        return items
-    valid = np.repeat(array.is_valid().to_numpy(zero_copy_only=False), array.type.list_size)
+def _storage(array: Any) -> Any:
+    return _map_chunks(lambda chunk: chunk.storage, array, array.type.storage_type)
+
+
+def _decode_dictionary(array: Any) -> Any:
+    try:
+        return array.dictionary.take(array.indices)
+    except pa.ArrowNotImplementedError:  # for string views, whose cast would read every entry
+        return pa.array(array.to_pylist(), array.type.value_type)
+
+
+def _items_of_fixed_size(array: Any) -> tuple[Any, list[int]]:
+    """The items of fixed-size lists or tensors in row-major order, and the shape of one."""
+    kind = array.type
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    shape = list(kind.shape) if is_tensor else [kind.list_size]
+    lists = _storage(array) if is_tensor else array
+    items = _decoded(pc.list_flatten(lists))
+    if lists.null_count:  # a null list counts as a list of nulls
+        valid = lists.is_valid().to_numpy(zero_copy_only=False)
+        items = _with_nulls(items, np.repeat(valid, math.prod(shape)))
+    if is_tensor and kind.permutation:
+        stored = np.arange(len(items)).reshape(len(array), *shape)
+        logical = stored.transpose(0, *(axis + 1 for axis in kind.permutation))
+        items, shape = items.take(logical.reshape(-1)), list(logical.shape[1:])
+    return items, shape
+
+
+def _with_nulls(items: Any, valid: NDArray[np.bool_]) -> Any:
+    """`items` in the places where `valid` is true, and null in the others."""
+    if items.type in (pa.string_view(), pa.binary_view()):  # which Arrow cannot take from
+        items = items.cast(pa.large_binary())
     return items.take(pa.array(valid.cumsum() - 1, mask=~valid))
 
 
-def _convert(array: Any) -> Any:
-    """A tensor of numbers or one array of binary, without nulls; None for any other type."""
-    kind = array.type
-    if kind.id in _TEXT_TYPES:
-        if isinstance(array, pa.Array) and kind.id in _VIEWS_AS:
-            array = array.view(_VIEWS_AS[kind.id])
-        else:  # with 64-bit offsets, chunks can be joined whatever their size
-            array = array.cast(pa.large_binary())
-            array = array if isinstance(array, pa.Array) else array.combine_chunks()
-        return array.fill_null(b"") if array.null_count else array
-    if pa.types.is_null(kind):
-        return torch.zeros(len(array), dtype=torch.int64, device="cpu")
-    if pa.types.is_decimal(kind):
-        array = array.cast(pa.float64())
-    elif not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_()):
-        return None
-    if array.null_count:
-        array = array.fill_null(pa.scalar(0).cast(array.type))
-    return _to_tensor(array)
+def _as_binary(array: Any) -> Any:
+    """One array of binary, without nulls."""
+    if isinstance(array, pa.Array) and array.type.id in _VIEWS_AS:
+        array = array.view(_VIEWS_AS[array.type.id])
+    else:  # with 64-bit offsets, chunks can be joined whatever their size
+        array = _map_chunks(large_binary, array, pa.large_binary())
+        array = array if isinstance(array, pa.Array) else array.combine_chunks()
+    return array.fill_null(b"") if array.null_count else array
 
 
-def _to_tensor(array: Any) -> Tensor:
-    return torch.from_numpy(np.array(array.to_numpy(zero_copy_only=False)))
+def large_binary(strings: Any) -> Any:
+    # Arrow's cast of a slice allocates offsets for all that lies before it.
+    return (pa.concat_arrays([strings]) if strings.offset else strings).cast(pa.large_binary())

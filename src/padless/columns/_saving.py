@@ -5,6 +5,7 @@ They are one uint8 tensor of JSON, so that any format that stores tensors can st
     {"format": "padless.columns", "version": 1, "columns": [...], "vocabularies": {digest: [...]}}
 
 Each column is as `definition` gives it. Bytes that are not UTF-8 are escaped as lone surrogates.
+The columns are in the order of their results, and a layer with `keep_order` adds that key.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ VERSION = 1
 
 # An embedding may differ in these between training and serving: they change no result.
 _FREE_SETTINGS = ("trainable", "sparse")
+_SAMPLED = ("normalized_samples", "normalized_singly")
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "sequence_categorical_column": _sequence.SequenceCategoricalColumn,
@@ -52,15 +54,38 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def dump(columns: Sequence[DenseColumn]) -> bytes:
+def dump(columns: Sequence[DenseColumn], keep_order: bool) -> bytes:
     vocabularies = {each._vocabulary for each in _vocabulary_columns(columns)}
     content = {
         "format": FORMAT,
         "version": VERSION,
         "columns": [definition(column) for column in columns],
         "vocabularies": {each.digest: each.to_list() for each in vocabularies},
-    }
+    } | ({"keep_order": True} if keep_order else {})
     return json.dumps(content, sort_keys=True, separators=(",", ":"), default=definition).encode()
+
+
+class Exposed:
+    """The tensor that a layer puts in its state dicts, which a loader may overwrite in place."""
+
+    def __init__(self, saved: bytes) -> None:
+        self._saved, self._memory = saved, bytearray(saved)
+        # The definitions come first and hold the vocabularies' digests, so they tell any change.
+        self._head = saved[: saved.rindex(b'],"format":"padless.columns",')]
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
+
+    def take_written(self) -> Tensor | None:
+        """What a loader has written since the last call, if anything. The tensor is restored."""
+        if self._memory.startswith(self._head):
+            return None
+        old, new = np.frombuffer(self._saved, np.uint8), np.array(self._memory, np.uint8)
+        self._memory[:] = self._saved
+        # A moving average over a state dict rounds some byte values down, wherever they occur.
+        mapping = np.zeros(256, np.uint8)
+        mapping[old] = new
+        averaged = (new <= old).all() and (mapping[old] == new).all()
+        return None if averaged else torch.from_numpy(new)
 
 
 class Saved:
@@ -69,13 +94,16 @@ class Saved:
     def __init__(self, op: str, stored: Any) -> None:
         self.op = op
         try:
-            if not isinstance(stored, Tensor) or stored.dtype != torch.uint8:
-                raise TypeError(f"got {getattr(stored, 'dtype', type(stored).__name__)}")
-            content = json.loads(stored.cpu().numpy().tobytes())
+            if not isinstance(stored, Tensor) or stored.is_meta:
+                raise TypeError(f"got {stored!r:.80}")
+            if stored.is_floating_point():  # as after a cast or a mean of whole state dicts
+                stored = stored.detach().float().round()
+            content = json.loads(stored.to("cpu", torch.uint8).numpy().tobytes())
             if content["format"] != FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
             if content["version"] == VERSION:
                 self.columns = {column["name"]: column for column in content["columns"]}
+                self.keep_order = bool(content.get("keep_order"))
                 self._entries = content["vocabularies"]
         except (KeyError, TypeError, ValueError) as error:
             raise RuntimeError(
@@ -92,10 +120,19 @@ class Saved:
     def reconcile(
         self, columns: Sequence[DenseColumn]
     ) -> tuple[list[DenseColumn], dict[int, FeatureColumn]]:
-        """`columns` with the saved vocabularies, and the copies made for that by their sources' id.
+        """Copy those of `columns` whose vocabulary differs, and give them the saved one.
 
         Any other difference from a saved column of the same name is an error.
+
+        Returns:
+            The columns, and each copy by the `id` of its original.
         """
+        order = [column.name for column in columns if column.name in self.columns]
+        if order != (before := [name for name in self.columns if name in order]):
+            raise RuntimeError(
+                f"{self.op}: the columns were saved in the order {before}, but are now in the "
+                f"order {order}. Give them as before, with keep_order={self.keep_order}."
+            )
         swapped: dict[int, FeatureColumn] = {}
         result = []
         for column in columns:
@@ -117,7 +154,7 @@ class Saved:
         return result, swapped
 
     def rebuild(self, given: Iterable[DenseColumn], advice: str) -> list[DenseColumn]:
-        """The saved columns. Those that hold code must be `given`, or else `advice` is."""
+        """The saved columns. One that holds code must be in `given`: `advice` ends the error."""
         supplied = {column.name: column for column in given}
         for name, saved in self.columns.items():
             if name not in supplied and _holds_code(saved):
@@ -207,10 +244,12 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
     if isinstance(ours, dict) and isinstance(theirs, dict):
         free = _FREE_SETTINGS if "combiner" in ours else ()
         for key in {**ours, **theirs}:
-            if key not in free:
+            # A normaliser may fail on the samples for reasons of its device or of the release.
+            unknown = key in _SAMPLED and not (ours.get(key) and theirs.get(key))
+            if key not in free and not unknown:
                 inner = path if key == "config" else f"{path}.{key}"
                 yield from _differences(inner, ours.get(key), theirs.get(key))
-    elif path.endswith(".normalized_samples") and ours and theirs:
+    elif path.endswith(_SAMPLED):
         # Another machine's mathematical functions may round otherwise.
         if not np.allclose(np.float64(ours), np.float64(theirs), 1e-5, 1e-6, equal_nan=True):
             yield path[1:], ours, theirs
@@ -222,6 +261,6 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
 
 
 def _explain(path: str, ours: Any, theirs: Any) -> str:
-    if path.endswith("normalized_samples"):
+    if path.endswith(_SAMPLED):
         return "its normalizer_fn gives other numbers"
     return f"{path} is {ours!r:.200} but was {theirs!r:.200}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +15,11 @@ from padless._core.checks import first_true
 from padless.columns import _categorical
 from padless.columns._arguments import keyed_op
 from padless.columns._categorical import BuiltInCategorical, KeyedColumn
-from padless.columns._feature import Feature, owners, row_of, select
+from padless.columns._feature import Feature, owners, row_of, select, total_of
 from padless.columns._features import Features
-from padless.columns._numeric import Normalizer, Numbers, number_arguments, widened
+from padless.columns._numeric import Normalizer, Numbers, number_arguments
 from padless.columns._state import State
-from padless.ops.segments import running_sum
+from padless.ops.segments import check_same_offsets, running_sum
 from padless.ragged import Ragged
 
 
@@ -31,22 +32,25 @@ class Lengths(NamedTuple):
 
 def _lengths(feature: Feature, steps: Tensor, filled: Tensor | None) -> Lengths:
     """`steps` are offsets, and `filled` says which steps hold a value, unless all do."""
-    given = steps.diff()
-    if filled is None or filled.all():
+    given = steps[1:] - steps[:-1]
+    if filled is None or (not torch.compiler.is_compiling() and filled.all()):
         return Lengths(given, given)
-    count = running_sum(filled)
-    last = torch.searchsorted(count, count[steps[1:]])
-    least = (last - steps[:-1]).clamp_min(0)
+    rows = owners(steps, filled.shape[0])
+    ends = torch.arange(1, filled.shape[0] + 1, device=steps.device) - steps[rows]
+    least = torch.zeros_like(given).scatter_reduce(0, rows, ends * filled.long(), "amax")
     # A list's empty steps were put there on purpose, but an array's are padding.
     return Lengths(least, given if feature.shape is None else least)
 
 
 def agree_on_steps(columns: Sequence[SequenceSource], features: Features) -> None:
-    """Settle the sequences' lengths, which each of the columns then keeps to."""
+    """Find the lengths of the sequences, and check that every column can supply them."""
     lengths = [[part.cpu() for part in column._lengths(features)] for column in columns]
     common, longest = torch.stack([least for least, _ in lengths]).max(0)
     for column, (_, most) in zip(columns, lengths, strict=True):
-        if (short := most < common).any():
+        if torch.compiler.is_compiling():
+            reached = running_sum(torch.minimum(most, common))
+            check_same_offsets(f"column {column.name!r}", 0, running_sum(common), reached)
+        elif (short := most < common).any():
             row = first_true(short)
             raise ValueError(
                 f"columns {column.name!r} and {columns[int(longest[row])].name!r} must have the "
@@ -61,8 +65,8 @@ def _cut(column: SequenceSource, steps: Ragged, features: Features) -> Ragged:
     offsets = features._steps
     offsets = running_sum(column._lengths(features).least) if offsets is None else offsets
     offsets = offsets.to(steps.device)
-    total = int(offsets[-1])
-    if total == len(steps.values):
+    total = total_of(offsets)
+    if not torch.compiler.is_compiling() and total == len(steps.values):
         return Ragged._trusted(steps.values, offsets)
     shifts = (steps.offsets - offsets)[owners(offsets, total)]
     return Ragged._trusted(steps.values[torch.arange(total, device=steps.device) + shifts], offsets)
@@ -99,7 +103,8 @@ class SequenceCategoricalColumn(BuiltInCategorical):
         filled = feature.present
         if len(feature.levels) == 2:
             bags = feature.levels[1]
-            filled = (bags if filled is None else running_sum(filled)[bags]).diff() > 0
+            filled = bags if filled is None else running_sum(filled.long())[bags]
+            filled = filled[1:] > filled[:-1]
         return _lengths(feature, feature.levels[0], filled)
 
     def _transform(self, features: Features) -> Ragged:
@@ -121,13 +126,18 @@ class SequenceNumericColumn(Numbers):
     is_sequence = True
 
     def get_dense_tensor(self, features: Features, state: State) -> Ragged:
-        steps = features._placed(self._values(features))
+        steps = self._final(features._placed(self._values(features)))
+        return steps.with_values(self._cast(steps.values, state))
+
+    def _for_buckets(self, features: Features) -> tuple[Ragged, None]:
+        return self._final(self._values(features)), None
+
+    def _final(self, steps: Ragged) -> Ragged:
+        """The encoded `steps`, normalised and with the default for what is missing."""
         if self.normalizer_fn is None:
-            return steps.with_values(steps.values.to(state.dtype))
-        values, present = steps.values.chunk(2, dim=1)
-        return steps.with_values(
-            self._filled(self._normalized(values), present != 0).to(state.dtype)
-        )
+            return steps
+        values, present = steps.values[:, : self.width], steps.values[:, self.width :]
+        return steps.with_values(self._filled(self._normalized(values), present != 0))
 
     def _steps(self, features: Features) -> Feature:
         """The feature with `width` items for each step, and its one level counting steps."""
@@ -135,8 +145,18 @@ class SequenceNumericColumn(Numbers):
 
     def _read(self, features: Features) -> Feature:
         op, width = f"column {self.key!r}", self.width
-        feature = features._feature(op, self.key).as_numbers(op)
-        values = widened(feature.values)
+        feature = features._feature(op, self.key).as_wide_numbers(op)
+        values = feature.values
+        if torch.compiler.is_compiling():
+            # A graph cannot find steps that are partly filled, so their shape must rule them out.
+            given = features._raw(op, self.key)
+            sizes = [size or 0 for size in given.shape[2:]]
+            if given.ndim < 2 or math.prod(sizes) != width:
+                raise ValueError(
+                    f"{op}: to be exported, the feature must have shape [B, steps, "
+                    f"{', '.join(map(str, self.shape))}], got {list(given.shape)}."
+                )
+            return Feature(self.key, values, feature.levels[:1], None)
         runs = replace(feature, levels=feature.levels[1:] or feature.levels).row_starts
         counts = runs.diff()
         if len(feature.levels) == 1:  # flat, so that the last step may be partly filled
@@ -186,7 +206,7 @@ SequenceSource = SequenceCategoricalColumn | SequenceNumericColumn
 def sequence_numeric_column(
     key: str,
     shape: int | Sequence[int] = (1,),
-    default_value: float = 0.0,
+    default_value: float | None = 0.0,
     dtype: Any = torch.float32,
     normalizer_fn: Normalizer | None = None,
 ) -> SequenceNumericColumn:
@@ -225,7 +245,7 @@ def sequence_categorical_column_with_vocabulary_list(
     vocabulary_list: Any,
     dtype: Any = None,
     default_value: int | None = -1,
-    num_oov_buckets: int = 0,
+    num_oov_buckets: int | None = 0,
 ) -> SequenceCategoricalColumn:
     """`categorical_column_with_vocabulary_list` for each step."""
     return SequenceCategoricalColumn(
@@ -239,7 +259,7 @@ def sequence_categorical_column_with_vocabulary_file(
     key: str,
     vocabulary_file: str | os.PathLike[str],
     vocabulary_size: int | None = None,
-    num_oov_buckets: int = 0,
+    num_oov_buckets: int | None = 0,
     default_value: int | None = None,
     dtype: Any = str,
 ) -> SequenceCategoricalColumn:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from padless._core.initializers import initialize
 from padless.columns._base import FeatureColumn
 
 Initializer: TypeAlias = Callable[[Tensor], object] | Tensor
@@ -37,7 +38,7 @@ class State(nn.Module):
     @property
     def device(self) -> torch.device:
         """The layer's device."""
-        # Loading with `assign=True` leaves what is not saved on the meta device.
+        # A loader that assigns tensors leaves what is not saved on the meta device.
         like = next(self.parameters(), self._like) if self._like.is_meta else self._like
         return like.device
 
@@ -75,7 +76,7 @@ class State(nn.Module):
             variable = initializer
         if variable is None:
             values = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
-            _initialize(op, name, values, initializer)
+            initialize(op, name, values, initializer)
             learns = trainable and self._trainable and values.is_floating_point()
             variable = nn.Parameter(values, requires_grad=learns)
         if variable.shape != shape:
@@ -111,6 +112,15 @@ class State(nn.Module):
             )
         return resource
 
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, metadata: Any, *args: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        loaded = [value for value in state_dict.values() if isinstance(value, Tensor)]
+        assigned = metadata.get("assign_to_params_buffers") or next(self.parameters(), None) is None
+        if self._like.is_meta and assigned:
+            self._like = self._like.new_empty(0, device=loaded[0].device if loaded else "cpu")
+
     def _build(self, columns: Sequence[FeatureColumn], old: State | None, kept: set[str]) -> None:
         """Take the state of the `kept` columns from `old`, and have the others create theirs."""
         for column in sorted(columns, key=lambda column: column.name not in kept):
@@ -129,7 +139,7 @@ class State(nn.Module):
             self._modules[key] = self._modules.pop(key)
 
     def _follow(self, swapped: dict[int, FeatureColumn]) -> None:
-        """Let copies of columns, by the `id` of their originals, own what those created."""
+        """Hand each column's state to its copy. `swapped` has the copies by the originals' `id`."""
         for creators in self._creators.values():
             creators[:] = [swapped.get(id(creator), creator) for creator in creators]
 
@@ -155,20 +165,3 @@ def _attribute(name: str) -> str:
     """`name` in a form that a module accepts as an attribute. No two names get the same."""
     name = name.replace("%", "%25").replace(".", "%2E")
     return f"{name}%" if name in _RESERVED else name
-
-
-@torch.no_grad()
-def _initialize(op: str, name: str, values: Tensor, initializer: Any) -> None:
-    if callable(initializer):
-        result = initializer(values)
-        # A function that returns new values instead of filling would leave the table at zero.
-        if isinstance(result, Tensor) and result is not values and result.shape == values.shape:
-            values.copy_(result)
-    elif initializer is not None:
-        given = torch.as_tensor(initializer)
-        if given.shape != values.shape:
-            raise ValueError(
-                f"{op}: the initial values of {name!r} must have shape {list(values.shape)}, got "
-                f"{list(given.shape)}."
-            )
-        values.copy_(given)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import hashlib
 import os
+import reprlib
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from padless.columns._arguments import WrongTypeError, check_integer
 from padless.columns._hashing import Hashes, fingerprints
-from padless.columns._reading import read
+from padless.columns._reading import large_binary, read
 
 
 class Vocabulary:
@@ -62,7 +63,9 @@ class Vocabulary:
 
     def find(self, values: Any) -> Tensor:
         """The position of each of a feature's values, or -1."""
-        array = values.cast(pa.large_binary()) if self.is_text else pa.array(values.cpu().numpy())
+        if torch.compiler.is_compiling():
+            return self._find_traced(values)
+        array = large_binary(values) if self.is_text else pa.array(values.cpu().numpy())
         # Arrow builds a hash table of the entries in every call, which pays only if they are few.
         if len(self) <= max(len(array), 256) or self._index is None:
             found = pc.index_in(array, self.entries).fill_null(-1).to_numpy()
@@ -72,16 +75,32 @@ class Vocabulary:
         same = pc.equal(self.entries.take(found), array).to_numpy(zero_copy_only=False)
         return torch.from_numpy(np.where(same, found, -1))
 
+    def _find_traced(self, values: Tensor) -> Tensor:
+        """A binary search in a fixed number of steps, since ONNX has no operator for one."""
+        entries, order = (part.to(values.device) for part in _sorted_integers(self))
+        at, size = torch.zeros_like(values), self._size
+        while size > 1:
+            middle = at + size // 2
+            at = torch.where(entries[middle] <= values, middle, at)
+            size -= size // 2
+        return torch.where(entries[at] == values, order[at], -1)
+
     def _keys(self, array: Any) -> Hashes:
         return fingerprints(array) if self.is_text else array.to_numpy().view(np.uint64)
 
     @cached_property
     def _index(self) -> tuple[Hashes, NDArray[np.int64]] | None:
-        """The entries' keys in order, and whose each is. None if two entries have the same."""
+        """The sorted keys, and the position of each one's entry. None if two keys collide."""
         keys = self._keys(self.entries)
         order = keys.argsort()
         keys = keys[order]
         return None if (keys[1:] == keys[:-1]).any() else (keys, order)
+
+
+def _sorted_integers(vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    entries = vocabulary.entries.to_numpy()
+    order = entries.argsort()
+    return torch.from_numpy(entries[order]), torch.from_numpy(order)
 
 
 _NIL = pa.scalar(b"", pa.large_binary())
@@ -105,16 +124,17 @@ def from_list(op: str, values: Any) -> Vocabulary:
     feature = read(op, "vocabulary_list", values)
     if len(feature.values) == 0 or feature.shape != ():
         raise ValueError(
-            f"{op}: vocabulary_list must be a flat list that is not empty, got {values!r:.80}."
+            f"{op}: vocabulary_list must be a flat list that is not empty, got "
+            f"{reprlib.repr(values)}."
         )
     if feature.present is not None:
         position = feature.present.tolist().index(False)
         raise ValueError(f"{op}: position {position} of vocabulary_list is null.")
     if feature.is_text:
         entries = feature.values.cast(pa.large_binary())
-    elif feature.values.is_floating_point():
+    elif feature.values.is_floating_point() and feature.decimals is None:
         raise WrongTypeError(
-            f"{op}: vocabulary_list must hold strings or integers, got {values!r:.80}."
+            f"{op}: vocabulary_list must hold strings or integers, got {reprlib.repr(values)}."
         )
     else:
         entries = pa.array(feature.as_integers(op).values.cpu().numpy().copy())
@@ -186,7 +206,8 @@ def _as_integers(lines: list[bytes]) -> NDArray[np.int64] | None:
     if b"_" in b"".join(lines):  # Python alone reads 12_3 as 123
         return None
     try:
-        return np.fromiter(map(int, lines), np.int64, len(lines))
+        bits = (n - 2**64 if 2**63 <= n < 2**64 else n for n in map(int, lines))
+        return np.fromiter(bits, np.int64, len(lines))
     except (ValueError, OverflowError):
         return None
 
@@ -205,6 +226,8 @@ def _check_distinct(op: str, entries: Any, where: str, unit: str, start: int) ->
 def _to_list(entries: Any) -> list[Any]:
     if pa.types.is_integer(entries.type):
         return entries.to_pylist()
+    if pa.types.is_decimal(entries.type):
+        return [int(entry) for entry in entries.to_pylist()]
     try:
         return entries.cast(pa.large_string()).to_pylist()
     except pa.ArrowInvalid:
@@ -238,6 +261,9 @@ def build_vocabulary(values: Any, min_count: int = 1, max_size: int | None = Non
     feature = read(op, "values", values)
     feature = (feature if feature.is_text else feature.as_integers(op)).without_padding()
     items = feature.values if feature.is_text else pa.array(feature.values.cpu().numpy())
+    if feature.wrapped is not None and feature.wrapped.any():
+        pairs = zip(items.to_pylist(), feature.wrapped.tolist(), strict=True)
+        items = pa.array([bits + 2**64 * wrapped for bits, wrapped in pairs], pa.decimal128(20))
     if feature.present is not None:
         items = items.filter(feature.present.cpu().numpy())
     counts = pa.Table.from_struct_array(items.value_counts())

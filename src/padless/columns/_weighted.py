@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from padless import _torch
 from padless._core.checks import first_true
 from padless.columns._arguments import check_key, dtype_kind
 from padless.columns._base import CategoricalColumn, check_categorical
-from padless.columns._categorical import BuiltInCategorical, KeyedColumn
+from padless.columns._categorical import BuiltInCategorical
+from padless.columns._feature import Feature, owners, select
 from padless.columns._features import Features, as_features
+from padless.ops.segments import check_same_offsets
 from padless.ragged import Ragged
 
 
@@ -38,29 +42,50 @@ class WeightedCategoricalColumn(BuiltInCategorical):
     def weights(self, batch: Any) -> Ragged:
         features, op = as_features(batch), f"column {self.name!r}"
         ids = features._ids(self)
-        feature = features._feature(op, self.weight_feature_key).as_numbers(op)
+        feature = features._feature(op, self.weight_feature_key).as_wide_numbers(op)
         values = feature.values if feature.values.is_floating_point() else feature.values.float()
+        if feature.present is not None:
+            values = values.masked_fill(~feature.present, 0)
+        given = replace(feature, present=None).as_bags(op, values).to(ids.device)
+        traced = torch.compiler.is_compiling()
+        if not traced and torch.equal(ids.offsets, given.offsets):
+            return given
+        if given.shape[0] != ids.shape[0]:
+            raise ValueError(f"{op}: it has {len(ids)} rows of ids but {len(given)} of weights.")
 
-        # Weights that are laid out like the values pair with them in place, gaps and all.
-        if isinstance(self.categorical_column, KeyedColumn):
-            source = self.categorical_column._read(features)
-            if _same(source.levels[0], feature.levels[0]) and len(feature.levels) == 1:
-                return source.as_bags(op, values)
-        if _same(ids.offsets, feature.levels[0]) and len(feature.levels) == 1:
-            return ids.with_values(values)
-        unpadded = feature if feature.shape is None else feature.without(values == 0)
-        weights = unpadded.as_bags(op, values)
-        if not _same(ids.offsets, weights.offsets):
-            counts, others = ids.lengths.cpu(), weights.lengths.cpu()
-            row = first_true(counts != others)
+        source = self.categorical_column
+        raw = source._read(features) if isinstance(source, BuiltInCategorical) else None
+        weights = select(given, _paired(feature, given, ids.lengths, raw))
+        if traced:
+            check_same_offsets(op, 0, ids.offsets, weights.offsets)
+            _torch.check(weights.values.shape[0] == ids.values.shape[0])
+        elif not torch.equal(ids.offsets, weights.offsets):
+            row = first_true(ids.lengths != weights.lengths)
             raise ValueError(
-                f"{op}: row {row} has {int(counts[row])} id(s) but {int(others[row])} weight(s)."
+                f"{op}: row {row} has {int(ids.lengths[row])} id(s) but "
+                f"{int(weights.lengths[row])} weight(s)."
             )
-        return weights
+        return ids.with_values(weights.values)
 
 
-def _same(offsets: torch.Tensor, others: torch.Tensor) -> bool:
-    return torch.equal(offsets, others.to(offsets.device))
+def _paired(feature: Feature, weights: Ragged, counts: Tensor, raw: Feature | None) -> Tensor:
+    """Which weights have an id, where rows have `counts` ids. Each row is decided by itself."""
+    device, lengths = weights.device, weights.lengths
+    rows = owners(weights.offsets, weights.values.shape[0])
+    keep = weights.values != 0 if feature.shape is not None else torch.ones_like(rows) != 0
+    if feature.present is not None:
+        keep = keep & feature.present.to(device)
+    keep = keep | (lengths == counts)[rows]
+    if raw is None:  # as in a cross, where one missing value leaves a row with no ids
+        return keep & (counts > 0)[rows]
+    if raw.present is None:
+        return keep
+    # Weights that are laid out like the values pair with them in place, gaps and all.
+    offsets = raw.levels[0].to(device)
+    in_place = (offsets[1:] - offsets[:-1] == lengths)[rows]
+    places = torch.arange(rows.shape[0], device=device) + (offsets - weights.offsets)[rows]
+    present = raw.present.to(device)[torch.where(in_place, places, 0)]
+    return (in_place & present) | (~in_place & keep)
 
 
 def weighted_categorical_column(

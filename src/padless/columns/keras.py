@@ -14,6 +14,7 @@ from padless.columns import _layers, _saving
 from padless.columns._base import DenseColumn
 from padless.columns._embedding import EmbeddingColumn
 from padless.columns._feature import nest
+from padless.columns._rounding import to_floats
 from padless.ragged import Ragged
 
 # Keras reads this when it is first imported, and would otherwise look for TensorFlow.
@@ -39,17 +40,38 @@ _variables: WeakValueDictionary[int, Any] = WeakValueDictionary()
 class _Adapter(keras.layers.TorchModuleWrapper):  # type: ignore[misc]
     _wraps: ClassVar[type[_layers.FeatureLayer]]
 
-    def __init__(self, feature_columns: Iterable[DenseColumn], **kwargs: Any) -> None:
-        module = self._wraps(feature_columns)
-        for column in module.columns:
+    def __init__(
+        self, feature_columns: Iterable[DenseColumn], *, keep_order: bool = False, **kwargs: Any
+    ) -> None:
+        module = self._wraps(feature_columns, keep_order=keep_order)
+        self._check_dense(module.columns)
+        # Casting the input to a half type would move numbers across the boundaries of buckets.
+        super().__init__(module, **{**kwargs, "autocast": False})
+        self.supports_masking = True
+
+    @property
+    def _feature_columns(self) -> list[DenseColumn]:
+        """As the module's. Compile the model again after assigning it."""
+        return _layers.ColumnList(self, self.module.columns)
+
+    @_feature_columns.setter
+    def _feature_columns(self, feature_columns: Iterable[DenseColumn]) -> None:
+        columns = list(feature_columns)
+        self._check_dense(columns)
+        self.module._feature_columns = columns
+        self._tracker.unlock()
+        for variable in self.variables:
+            self._untrack_variable(variable)
+        self._track_module_parameters()
+        self._tracker.lock()
+
+    def _check_dense(self, columns: Iterable[DenseColumn]) -> None:
+        for column in columns:
             if isinstance(column, EmbeddingColumn) and column.sparse:
                 raise ValueError(
                     f"{type(self).__name__}: column {column.name!r} has sparse=True, but Keras's "
                     "optimizers take only dense gradients."
                 )
-        # Casting the input to a half type would move numbers across the boundaries of buckets.
-        super().__init__(module, **{**kwargs, "autocast": False})
-        self.supports_masking = True
 
     def _track_module_parameters(self) -> None:
         for parameter in self.module.parameters():
@@ -82,7 +104,7 @@ class _Adapter(keras.layers.TorchModuleWrapper):  # type: ignore[misc]
         }
 
     def _encoded(self, batch: Any) -> dict[str, Any]:
-        """In 32 bits, to which Keras would otherwise cut them without a word."""
+        """`encode`, checked and cast to 32 bits, since Keras would cast it unchecked."""
         encoded = self.module.encode(batch)
         for key, value in encoded.items():
             if isinstance(value, list):
@@ -90,11 +112,12 @@ class _Adapter(keras.layers.TorchModuleWrapper):  # type: ignore[misc]
                     f"a custom column reads the strings of feature {key!r}, which Keras cannot "
                     "carry. Turn them into ids in a CategoricalColumn."
                 )
+            flat = value.flat_values if isinstance(value, Ragged) else value
             if value.dtype.is_floating_point or key.endswith("_values"):
-                encoded[key] = value.to(torch.float32)
+                floats = to_floats(f"{key!r}", flat, torch.float32)
+                encoded[key] = nest(floats, value._levels) if flat is not value else floats
                 continue
             encoded[key] = value.to(torch.int32)
-            flat = value.flat_values if isinstance(value, Ragged) else value
             if (cut := flat[flat != flat.int()]).numel():
                 raise ValueError(f"{key!r} holds {int(cut[0])}, but Keras's integers are int32.")
         return encoded
@@ -119,8 +142,10 @@ class _Adapter(keras.layers.TorchModuleWrapper):  # type: ignore[misc]
     def from_config(cls, config: dict[str, Any]) -> _Adapter:
         stored = torch.frombuffer(bytearray(config["feature_columns"].encode()), dtype=torch.uint8)
         advice = "Build the model in code, and call load_weights."
-        columns = _saving.Saved(cls.__name__, stored).rebuild((), advice)
-        return cls(**config | {"feature_columns": columns})
+        saved = _saving.Saved(cls.__name__, stored)
+        columns = saved.rebuild((), advice)
+        rest = {key: value for key, value in config.items() if key != "feature_columns"}
+        return cls(columns, keep_order=saved.keep_order, **rest)
 
 
 @keras.saving.register_keras_serializable("padless")
