@@ -108,6 +108,61 @@ def test_a_named_table_is_created_once_as_paddle_would(dtype):
     assert "w" in scope and "w" not in paddle.global_scope()
 
 
+def test_the_nth_unnamed_call_gets_the_nth_table():
+    def forward(scope):
+        with paddle.scope_guard(scope):
+            first = paddle.fused_embedding_seq_pool(ids, [5, 2])
+            paddle.fused_embedding_seq_pool(ids, [5, 9], param_attr="named")
+            return first, paddle.fused_embedding_seq_pool(
+                ids, [5, 3], param_attr=paddle.ParamAttr()
+            )
+
+    ids, scope, loaded = lod([[4]]), paddle.Scope(), paddle.Scope()
+    for _ in range(2):
+        sum(out.sum() for out in forward(scope)).backward()
+    loaded.load_state_dict(scope.state_dict())
+
+    assert [table.shape[1] for table in scope.parameters()] == [2, 9, 3]
+    assert scope["fused_embedding_seq_pool_1.w_0"].grad[4].tolist() == [2, 2, 2]
+    torch.testing.assert_close(forward(loaded), forward(scope))
+
+
+def test_unnamed_calls_that_would_never_train_are_refused():
+    with pytest.raises(ValueError, match="outside a scope_guard"):
+        paddle.fused_embedding_seq_pool(lod([[4]]), [5, 2])
+    with paddle.scope_guard(paddle.Scope()), pytest.raises(RuntimeError, match="each forward"):
+        for _ in range(2):
+            paddle.fused_embedding_seq_pool(lod([[4]]), [5, 2]).sum().backward()
+
+
+@pytest.mark.parametrize("initializer", [TABLE, TABLE.numpy(), lambda table: table.copy_(TABLE)])
+@pytest.mark.parametrize("trainable", [True, False])
+def test_param_attr(initializer, trainable):
+    attr = paddle.ParamAttr("w", initializer, trainable=trainable)
+    with paddle.scope_guard(paddle.Scope()) as scope:
+        out = paddle.fused_embedding_seq_pool(lod([[0, 2]]), [5, 1], param_attr=attr)
+    assert out.tolist() == [[101]] and out.requires_grad == scope["w"].requires_grad == trainable
+    with pytest.raises(NotImplementedError, match="learning_rate must be 1"):
+        paddle.ParamAttr(learning_rate=0.1)
+
+
+def test_create_lod_tensor():
+    rows, flat = [[4, 1], [], [2]], np.array([[4], [1], [2]])
+    for data in (rows, flat, torch.tensor(flat), lod([[4], [1, 2]])):
+        ids = paddle.create_lod_tensor(data, [[2, 0, 1]], "cpu")
+        assert ids.tolist() == lod(rows).tolist() and ids.dtype == torch.int64
+    for data in (flat, [rows[:2], rows[2:]]):
+        nested = paddle.create_lod_tensor(data, [[2, 1], [2, 0, 1]])
+        assert nested.tolist() == [[[[4], [1]], []], [[[2]]]]
+    for data, lengths, message in [
+        (rows, [[1, 1, 1]], r"have lengths \[2, 0, 1\]"),
+        (flat, [[1, 1]], "add up to 2"),
+        (flat, [2, 1], "a list of lists"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            paddle.create_lod_tensor(data, lengths)
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -153,7 +208,7 @@ def test_a_guard_ends_with_its_block_and_stays_in_its_thread():
 @pytest.mark.parametrize(
     ("wrong", "error", "message"),
     [
-        ({"param_attr": None}, ValueError, "param_attr=torch.nn.Parameter.* param_attr='words'"),
+        ({"param_attr": paddle.ParamAttr("w", TABLE[:2])}, ValueError, r"have shape \[5, 1\]"),
         ({"param_attr": TABLE.long()}, TypeError, "param_attr must be float16"),
         ({"param_attr": 3}, TypeError, "param_attr must be a tensor or a name"),
         ({"param_attr": "training"}, ValueError, "'training' is empty or taken"),

@@ -1,15 +1,16 @@
-"""The three ops."""
+"""The three ops, and the making of their input."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from padless._core.checks import check_choice, check_floats, check_number, check_probability
 from padless.compat.paddle._arguments import table_dtype, table_size
-from padless.compat.paddle._scope import global_scope
+from padless.compat.paddle._scope import ParamAttr, global_scope, next_name, watch_backward
 from padless.ops.dropout_add import Batch, Mode, check_options, dropout_add
 from padless.ops.embedding import embedding_bags, look_up_bags
 from padless.ops.lookup import _call
@@ -32,7 +33,7 @@ def fused_embedding_seq_pool(
     is_sparse: bool = False,
     padding_idx: int | None = None,
     combiner: str = "sum",
-    param_attr: Tensor | str | None = None,
+    param_attr: ParamAttr | Tensor | str | None = None,
     dtype: Any = "float32",
 ) -> Tensor:
     """Sum each sequence's rows of a table. An empty sequence gives zeros.
@@ -45,7 +46,8 @@ def fused_embedding_seq_pool(
         padding_idx: An id that adds nothing and gets no gradient. A negative one counts from the
             end. With None, the id -1 is skipped.
         combiner: Only `"sum"`.
-        param_attr: The table, or its name in `global_scope()`, where its first use creates it.
+        param_attr: The table, or its name or a `ParamAttr` in `global_scope()`, where its first
+            use creates it. With no name, the nth such call in a `scope_guard` gets the nth table.
         dtype: That of a table which is created.
 
     Returns:
@@ -70,8 +72,13 @@ def fused_embedding_seq_pool(
     if padding is None and (torch.compiler.is_compiling() or (input.values == skipped).any()):
         slots = [slot[slot != skipped] for slot in slots]
     if len(slots) == 1:
-        return look_up_bags(op, slots[0], table, "sum", None, padding, None, is_sparse)
-    return embedding_bags(slots, [table] * len(slots), "sum", padding_idx=padding, sparse=is_sparse)
+        out = look_up_bags(op, slots[0], table, "sum", None, padding, None, is_sparse)
+    else:
+        out = embedding_bags(
+            slots, [table] * len(slots), "sum", padding_idx=padding, sparse=is_sparse
+        )
+    watch_backward(out)
+    return out
 
 
 def sequence_pool(
@@ -130,6 +137,52 @@ def fused_dropout_add(
     return dropout_add(x, y, p, training, mode)
 
 
+def create_lod_tensor(
+    data: Any, recursive_seq_lens: Sequence[Sequence[int]], place: torch.device | str | None = None
+) -> Ragged:
+    """A Ragged from Paddle's description of a LoD tensor.
+
+    Args:
+        data: The items end to end, as an array, a tensor or a Ragged whose own lengths are
+            dropped. Or a list of sequences, whose items get a last axis of size 1.
+        recursive_seq_lens: The lengths at each level, outermost first.
+        place: The device.
+
+    Example:
+        >>> create_lod_tensor([[4, 7], [1]], [[2, 1]]).tolist()
+        [[[4], [7]], [[1]]]
+    """
+    op = "create_lod_tensor"
+    if len(recursive_seq_lens) == 0 or not all(hasattr(x, "__len__") for x in recursive_seq_lens):
+        raise ValueError(
+            f"{op}: recursive_seq_lens must be a list of lists of lengths, such as [[2, 1]], got "
+            f"{recursive_seq_lens!r:.80}."
+        )
+    if isinstance(data, list | tuple):
+        listed = Ragged.from_list(data, ragged_dims=len(recursive_seq_lens))
+        level, values = listed, listed.flat_values[..., None]
+        values = values if values.numel() else values.long()
+        for lengths in recursive_seq_lens:
+            if level.lengths.tolist() != [int(length) for length in lengths]:
+                raise ValueError(
+                    f"{op}: recursive_seq_lens has {list(lengths)!r:.80}, but the lists in data "
+                    f"have lengths {level.lengths.tolist()!r:.80}."
+                )
+            level = level.values
+    elif isinstance(data, np.ndarray) and not np.ma.isMA(data):
+        values = torch.from_numpy(np.array(data, data.dtype.newbyteorder("="), order="C"))
+    elif isinstance(data, Tensor | Ragged):
+        values = data.flat_values if isinstance(data, Ragged) else data
+    else:
+        raise TypeError(
+            f"{op}: data must be an array, a tensor, a Ragged or a list, got {type(data).__name__}."
+        )
+    batch: Any = values if place is None else values.to(place)
+    for lengths in reversed(recursive_seq_lens):
+        batch = Ragged.from_lengths(batch, lengths)
+    return batch
+
+
 def _check_levels(op: str, input: Ragged, most: int) -> None:
     if not isinstance(input, Ragged):
         raise ValueError(
@@ -170,22 +223,23 @@ def _skipped_id(op: str, padding_idx: int | None, rows: int) -> int:
 def _table(
     op: str, param_attr: Any, size: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    if param_attr is None:
-        raise ValueError(
-            f"{op}: with param_attr=None, each call would make a new table that never trains. "
-            "Pass your own table, param_attr=torch.nn.Parameter(...), or a name, "
-            "param_attr='words', and give global_scope().parameters() to the optimizer."
-        )
-    if isinstance(param_attr, str):
-        scope, what = global_scope(), f"the table {param_attr!r}"
-        if param_attr not in scope:
-            scope.create_parameter(param_attr, size, dtype, device)
-        table = scope[param_attr]
+    if isinstance(param_attr, str | None):
+        param_attr = ParamAttr(param_attr)
+    if isinstance(param_attr, ParamAttr):
+        name = next_name(op) if param_attr.name is None else param_attr.name
+        scope, what = global_scope(), f"the table {name!r}"
+        if name not in scope:
+            made = scope.create_parameter(
+                name, size, dtype, device, initializer=param_attr.initializer
+            )
+            made.requires_grad_(bool(param_attr.trainable))
+        table = scope[name] if param_attr.trainable else scope[name].detach()
     elif isinstance(param_attr, Tensor):
         table, what = check_floats(op, "param_attr", param_attr), "param_attr"
     else:
         raise TypeError(
-            f"{op}: param_attr must be a tensor or a name, got {type(param_attr).__name__}."
+            f"{op}: param_attr must be a tensor or a name, a ParamAttr or None, "
+            f"got {type(param_attr).__name__}."
         )
     if table.shape != size:
         raise ValueError(f"{op}: size is {list(size)} but {what} has shape {list(table.shape)}.")

@@ -21,7 +21,7 @@ def safe_embedding_lookup_sparse(
     embedding_weights: Array | Sequence[Array],
     sparse_ids: Ragged | Tensor,
     sparse_weights: Ragged | Tensor | None = None,
-    combiner: Literal["sum", "mean", "sqrtn"] = "mean",
+    combiner: Literal["sum", "mean", "sqrtn"] | None = "mean",
     default_id: int | None = None,
     max_norm: float | None = None,
     name: str | None = None,
@@ -49,6 +49,7 @@ def safe_embedding_lookup_sparse(
         >>> safe_embedding_lookup_sparse(table, ids, default_id=2).tolist()
         [[5.5], [100.0]]
     """
+    combiner = "mean" if combiner is None else combiner
     check_choice(_OP, "combiner", combiner, ("sum", "mean", "sqrtn"))
     table = _whole_table(embedding_weights)
     if isinstance(sparse_ids, Ragged):
