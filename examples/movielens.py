@@ -67,7 +67,9 @@ def like_rates(data: Histories, films: int) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data", type=Path, help="a CSV of userId,movieId,rating,timestamp[,genres]"
+        "--data",
+        type=Path,
+        help="a CSV or Parquet file of userId,movieId,rating,timestamp[,genres]",
     )
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
     parser.add_argument("--epochs", type=int, default=2)

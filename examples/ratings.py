@@ -1,24 +1,22 @@
-"""Ratings as one history for each viewer, from MovieLens or from a CSV file."""
+"""Ratings as one history for each viewer, from MovieLens or from a CSV or Parquet file."""
 
-import csv
-import io
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import tabular
 import torch
 
 from padless import Ragged
 
-# The names that each column may have, ignoring case and punctuation. Only genres is optional.
+# The other names that each column may have, ignoring case and punctuation. Only genres is optional.
 COLUMNS = {
-    "user": ("userid", "user", "viewer"),
-    "film": ("movieid", "movie", "itemid", "item", "filmid", "film"),
-    "rating": ("rating", "score"),
-    "time": ("timestamp", "time", "date"),
-    "genres": ("genres", "genre"),
+    "user": ("userid", "viewer"),
+    "film": ("movieid", "movie", "itemid", "item", "filmid"),
+    "rating": ("score",),
+    "time": ("timestamp", "date"),
+    "genres": ("genre",),
 }
 RATING_LEVELS = 10
 
@@ -46,64 +44,26 @@ def movielens() -> pd.DataFrame:
 
 
 def read_csv(path: Path) -> pd.DataFrame:
-    """Read a file with a header, separated by commas, semicolons, tabs or bars."""
-    data = path.read_bytes()
-    utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    # Ids only have to stay distinct, so bytes that are not UTF-8 are kept as escapes.
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", "backslashreplace")
-    lines = io.StringIO(text, newline=None).readlines()
-    start, delimiter, header = find_header(path, lines)
-
-    reader, records = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True), {}
-    for fields in reader:
-        line, fields = start + 1 + reader.line_num, [field.strip() for field in fields]
-        if any(fields[len(header) :]):
-            raise ValueError(
-                f"{path}, line {line}: {len(fields)} fields for {len(header)} columns."
-            )
-        if any(fields):
-            records[line] = dict(zip(header, fields, strict=False))
-    if not records:
+    """Read Parquet, or a file with a header, separated by commas, semicolons, tabs or bars."""
+    try:
+        text = tabular.read(path, COLUMNS, optional=["genres"])
+    except tabular.MissingColumnsError as error:
+        raise ValueError(
+            f"{error} It needs a header with userId, movieId, rating and timestamp (genres is "
+            "optional)."
+        ) from None
+    if text.empty:
         raise ValueError(f"{path} holds no ratings.")
-    wanted = [name for name in COLUMNS if name in header]
-    frame = pd.DataFrame.from_dict(records, orient="index").reindex(columns=wanted).fillna("")
-
-    parsed = frame.replace("", None)
-    for name in ("user", "film"):  # a spreadsheet may write the id 12 as 12.0
-        parsed[name] = parsed[name].replace(r"^(\d+)\.0$", r"\1", regex=True)
-    parsed["rating"] = numbers(frame["rating"])
-    parsed["time"] = numbers(frame["time"])
-    if parsed["time"].isna().all():
-        parsed["time"] = pd.to_datetime(frame["time"], format="ISO8601", utc=True, errors="coerce")
-    expected = {"user": "an id", "film": "an id", "rating": "a number"}
-    for name, kind in (expected | {"time": "a number or a date like 2024-01-31"}).items():
-        for line in parsed.index[parsed[name].isna()][:1]:
-            raise ValueError(f"{path}, line {line}: {name} is {frame[name][line]!r}, not {kind}.")
-    return parsed
-
-
-def find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line, the delimiter, and the header in the names of COLUMNS."""
-    known = {alias: name for name, aliases in COLUMNS.items() for alias in aliases}
-    for number, line in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            fields = next(csv.reader([line], delimiter=delimiter), [])
-            header = [known.get(re.sub("[^a-z]", "", field.lower()), "") for field in fields]
-            if set(header) >= set(COLUMNS) - {"genres"}:
-                for name in COLUMNS:
-                    if header.count(name) > 1:
-                        raise ValueError(f"{path}, line {number + 1}: two columns give the {name}.")
-                return number, delimiter, header
-    raise ValueError(
-        f"{path} needs a header with userId, movieId, rating and timestamp (genres is optional), "
-        f"but it starts with {''.join(lines[:1]).strip()[:80]!r}."
-    )
-
-
-def numbers(column: pd.Series) -> pd.Series:
-    """NaN where it is not a finite number. 3,5 is 3.5, but 1,500 is ambiguous."""
-    values = pd.to_numeric(column.str.replace(r",(\d\d?)$", r".\1", regex=True), errors="coerce")
-    return values.where(np.isfinite(values))
+    frame = text.mask(text == "")
+    for name, parse, kind in [
+        ("user", tabular.ids, "an id"),
+        ("film", tabular.ids, "an id"),
+        ("rating", tabular.numbers, "a number"),
+        ("time", tabular.times, "a number or a date like 2024-01-31"),
+    ]:
+        frame[name] = parse(text[name])
+        tabular.check(path, text[name], frame[name].isna(), f"{name} is {{}}, not {kind}")
+    return frame
 
 
 def to_histories(frame: pd.DataFrame, liked: float) -> Histories:

@@ -7,9 +7,9 @@ ignored, and a blank line ends a sentence. It is UTF-8, and may be gzipped.
 """
 
 import argparse
-import gzip
 import random
 import re
+import sys
 import time
 import unicodedata
 import zlib
@@ -21,6 +21,9 @@ from torch import nn
 
 import padless
 from padless import Ragged
+
+sys.path.insert(0, str(Path(__file__).parent))  # for when this is not run as a script
+import tabular
 
 AFFIX_BUCKETS = 2**15
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?")  # 3 is a word; 3-4 and 3.1 stand beside the words
@@ -105,23 +108,22 @@ def fit(train, test, epochs, device):
 
 
 def read_lines(path):
-    try:
-        data = Path(path).read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    for number, line in enumerate(data.splitlines(), start=1):
-        try:
-            yield number, unicodedata.normalize("NFC", line.decode("utf-8-sig"))
-        except UnicodeDecodeError:
-            raise ValueError(f"{path}, line {number}: not UTF-8. Save it as UTF-8.") from None
+    """Each line's number, text and fields. A quote is a word like any other."""
+    lines = unicodedata.normalize("NFC", tabular.read_text(path)).split("\n")
+    lines = [line.rstrip() for line in lines]
+    width = Counter(line.count("\t") + 1 for line in lines).most_common(1)[0][0]
+    fields = {}
+    for numbers, table in tabular.records(path, lines, "\t", width, quotes=False):
+        fields.update(
+            zip(numbers.tolist(), zip(*table.to_pydict().values(), strict=True), strict=True)
+        )
+    return [(n, line, [field.strip() for field in fields[n]]) for n, line in enumerate(lines, 1)]
 
 
 def read_sentences(path):
     """A list of sentences, each a list of (word, tag)."""
     sentences, width, conllu = [[]], None, False
-    for number, line in read_lines(path):
-        fields = [field.strip() for field in line.rstrip().split("\t")]
+    for number, line, fields in read_lines(path):
         if not line.strip():
             sentences.append([])
             continue

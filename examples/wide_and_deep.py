@@ -2,30 +2,31 @@
 
     python examples/wide_and_deep.py train.csv --test test.csv
 
-The data is UCI's Adult set (https://archive.ics.uci.edu/dataset/2/adult), as it comes or as CSV
-with a header. Files may be compressed. Without --test, a fifth of the records is held out.
+The data is UCI's Adult set (https://archive.ics.uci.edu/dataset/2/adult), as it comes, as CSV with
+a header or as Parquet. Files may be compressed. Without --test, a fifth of the records is held out.
 """
 
 import argparse
-import csv
-import io
-import re
+import sys
+from pathlib import Path
 
 import pandas as pd
 import torch
-from pandas.io.common import get_handle
 from torch import nn
 from torch.nn import functional
 
 import padless
 from padless import columns as fc
 
+sys.path.insert(0, str(Path(__file__).parent))  # for when this is not run as a script
+import tabular
+
 UCI_FIELDS = """age workclass fnlwgt education education_num marital_status occupation relationship
     race sex capital_gain capital_loss hours_per_week native_country income""".split()  # noqa: SIM905
 NUMBERS = ["age", "education_num", "capital_gain", "capital_loss", "hours_per_week"]
 WORDS = [field for field in UCI_FIELDS if field not in [*NUMBERS, "fnlwgt", "income"]]
 NEEDED = [*NUMBERS, *WORDS, "income"]
-OTHER_NAMES = {"gender": "sex", "educational_num": "education_num", "class": "income"}
+OTHER_NAMES = {"sex": ["gender"], "education_num": ["educational_num"], "income": ["class"]}
 MISSING = ["", "?", "NA", "N/A", "NULL", "null", "NaN", "nan"]
 WHOLE_NUMBER = r"\d+(\.0{1,2})?|\d(\.\d+)?[eE]\+?\d+"  # not 1.000, which may mean a thousand
 LABELS = {"<=50K": 0.0, ">50K": 1.0}
@@ -92,42 +93,14 @@ def read_census(path: str) -> pd.DataFrame:
         else:
             frame[key] = pd.to_numeric(text.where(text.str.fullmatch(WHOLE_NUMBER)))
             bad, expected = frame[key].isna() & text.notna(), "a whole number in plain digits"
-        if bad.any():
-            line = bad.idxmax()
-            raise ValueError(f"{path}, line {line}: {key} must be {expected}, got {text[line]!r}.")
+        tabular.check(path, text.fillna(""), bad, f"{key} must be {expected}, got {{}}")
         if frame[key].isna().all():
             raise ValueError(f"{path}: no record has a value for {key}.")
     return frame
 
 
 def read_fields(path: str) -> pd.DataFrame:
-    with get_handle(path, "rb", compression="infer", is_text=False) as file:
-        content = file.handle.read()
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = content.decode(encoding, errors="replace")
-    lines = csv.reader(
-        io.StringIO(text, newline=None),
-        delimiter=max(",;\t|", key=text.count),
-        skipinitialspace=True,
-    )
-    names, records = None, {}
-    for fields in lines:
-        fields = [field.strip() for field in fields]
-        if names is None:  # a title or a comment may come first
-            heading = [re.sub(r"\W+", "_", field.lower()) for field in fields]
-            if "age" in heading:
-                names = [OTHER_NAMES.get(name, name) for name in heading]
-            elif len(fields) == len(UCI_FIELDS) and fields[0].isdigit():
-                names, records = UCI_FIELDS, {lines.line_num: fields}
-        elif any(fields):
-            if len(fields) < len(names) or any(fields[len(names) :]):
-                raise ValueError(
-                    f"{path}, line {lines.line_num}: {len(fields)} fields, not {len(names)}."
-                )
-            records[lines.line_num] = fields[: len(names)]
-    if wrong := [key for key in NEEDED if (names or []).count(key) != 1]:
-        raise ValueError(f"{path}: the header must name each of {', '.join(wrong)} once.")
-    frame = pd.DataFrame(list(records.values()), list(records), names, dtype="string")[NEEDED]
+    frame = tabular.read(path, {key: OTHER_NAMES.get(key, []) for key in NEEDED}, layout=UCI_FIELDS)
     return frame.mask(frame.isin(MISSING))
 
 
@@ -142,14 +115,14 @@ def auc(scores: torch.Tensor, labels: pd.Series) -> float:
 
 def main(arguments: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("train", help="a CSV file of census records")
+    parser.add_argument("train", help="a CSV or Parquet file of census records")
     parser.add_argument("--test", help="another, to score the model on")
     parser.add_argument("--epochs", type=int, default=5)
     args = parser.parse_args(arguments)
     try:
         train = read_census(args.train)
         test = read_census(args.test) if args.test else train.sample(frac=0.2, random_state=0)
-    except (OSError, ValueError, csv.Error) as error:
+    except ValueError as error:
         parser.exit(1, f"{error}\n")
     train = train if args.test else train.drop(test.index)
 
