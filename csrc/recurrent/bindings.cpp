@@ -41,22 +41,14 @@ struct GradientsFields {
   PADLESS_FIELDS(x, h0, c0, gates, weights)
 };
 
-Kind read_kind(Name cell) {
-  if (cell == "lstm") return Kind::kLstm;
-  if (cell == "gru") return Kind::kGru;
-  if (cell == "gru_reset_before") return Kind::kGruResetBefore;
-  throw std::invalid_argument("no cell is named " + std::string(cell) + ".");
-}
-
-class Call {
+// Checks the tensors of a call against its layer, and gives one direction's part of each.
+class CheckedLayer {
  public:
-  explicit Call(const LayerFields& fields)
+  explicit CheckedLayer(const LayerFields& fields)
       : fields_(fields),
         batch(fields.layout, fields.batch, fields.x, fields.index),
-        kind(read_kind(fields.cell)),
+        cell(find_cell(fields.cell)),
         directions(fields.weights.size()),
-        gates(kind == Kind::kLstm ? 4 : 3),
-        saved_gates(kind == Kind::kGruResetBefore ? 3 : 4),
         inputs(fields.x.size(fields.x.ndim() - 1)),
         hidden(fields.hidden) {
     if (directions < 1 || directions > 2 || inputs < 1 || hidden < 1) {
@@ -65,7 +57,7 @@ class Call {
   }
 
   Layer layer(int d) const {
-    return {kind,
+    return {cell.traits,
             batch,
             inputs,
             hidden,
@@ -73,11 +65,11 @@ class Call {
             {fields_.x.data<float>("input", {batch.rows(), inputs}), inputs},
             weights_of<const float>(fields_.weights[d]),
             per_sequence<const float>(fields_.h0, "h0", d),
-            per_sequence<const float>(kind == Kind::kLstm ? fields_.c0 : fields_.h0, "c0", d),
+            per_sequence<const float>(cell.traits.has_c ? fields_.c0 : fields_.h0, "c0", d),
             per_sequence<const float>(fields_.masks, "masks", d),
             fields_.resets.optional<bool>("resets", {batch.rows()}),
             fields_.cell_clip,
-            kind == Kind::kLstm ? fields_.forget_bias : 0};
+            fields_.forget_bias};
   }
 
   template <class T>
@@ -89,13 +81,15 @@ class Call {
       }
       return data;
     };
-    const int64_t rows = gates * hidden;
+    const int64_t rows = cell.traits.gates * hidden;
     const bool biased = given.input_bias || given.hidden_bias;
     return {part(given.input, "weight_ih", {rows, inputs}),
             part(given.hidden, "weight_hh", {rows, hidden}),
             biased ? part(given.input_bias, "bias_ih", {rows}) : nullptr,
             biased ? part(given.hidden_bias, "bias_hh", {rows}) : nullptr,
-            given.peephole ? part(given.peephole, "weight_peephole", {3, hidden}) : nullptr};
+            given.peephole
+                ? part(given.peephole, "weight_peephole", {cell.traits.peepholes, hidden})
+                : nullptr};
   }
 
   // Direction d's part of [D, B, H].
@@ -115,7 +109,7 @@ class Call {
     return {array.data<T>(name, {batch.rows(), directions, width}) + d * width, directions * width};
   }
 
-  // Readies a result that has a row for each token, given from its first column.
+  // Zeroes the padding of a [rows, ...] result, given from its first column, before the loop.
   void prepare(Matrix<float> result, int threads) const {
     prefer_huge_pages(result.data, batch.rows() * result.stride * sizeof(float));
     batch.zero_padding(result.data, result.stride, threads);
@@ -126,50 +120,53 @@ class Call {
 
  public:
   const Batch batch;
-  const Kind kind;
-  const int directions, gates, saved_gates;
+  const CompiledCell& cell;
+  const int directions;
   const int64_t inputs, hidden;
 };
 
 void run_forward(LayerFields fields, ResultFields result, int threads) {
-  const Call call(fields);
+  const CheckedLayer checked(fields);
+  const CellTraits& cell = checked.cell.traits;
   const auto& [output, h, c, states, gates] = result;
-  for (int d = 0; d < call.directions; ++d) {
-    const Outputs outputs{call.per_token<float>(output, "output", d, 1, true),
-                          call.per_token<float>(states, "states", d, 1),
-                          call.per_token<float>(gates, "gates", d, call.saved_gates),
-                          call.per_sequence<float>(h, "h", d, true),
-                          call.per_sequence<float>(c, "c", d)};
+  for (int d = 0; d < checked.directions; ++d) {
+    const Outputs outputs{checked.per_token<float>(output, "output", d, 1, true),
+                          checked.per_token<float>(states, "states", d, 1),
+                          checked.per_token<float>(gates, "gates", d, cell.saved_gates),
+                          checked.per_sequence<float>(h, "h", d, true),
+                          checked.per_sequence<float>(c, "c", d)};
     if (d == 0) {
-      call.prepare(outputs.output, threads);
-      call.prepare(outputs.states, threads);
+      checked.prepare(outputs.output, threads);
+      checked.prepare(outputs.states, threads);
     }
-    forward(call.layer(d), outputs, threads);
+    checked.cell.forward(checked.layer(d), outputs, threads);
   }
 }
 
 void run_backward(LayerFields fields, UpstreamFields given, GradientsFields found, int threads) {
-  const Call call(fields);
+  const CheckedLayer checked(fields);
+  const CellTraits& cell = checked.cell.traits;
   const auto& [states, gates, output_grad, h_grad, c_grad, states_grad] = given;
   const auto& [x_grad, h0_grad, c0_grad, gate_grads, weight_grads] = found;
-  for (int d = 0; d < call.directions; ++d) {
-    const Upstream upstream{call.per_token<const float>(states, "states", d, 1, true),
-                            call.per_token<const float>(gates, "gates", d, call.saved_gates, true),
-                            call.per_token<const float>(output_grad, "output_grad", d, 1),
-                            call.per_token<const float>(states_grad, "states_grad", d, 1),
-                            call.per_sequence<const float>(h_grad, "h_grad", d),
-                            call.per_sequence<const float>(c_grad, "c_grad", d)};
+  for (int d = 0; d < checked.directions; ++d) {
+    const Upstream upstream{
+        checked.per_token<const float>(states, "states", d, 1, true),
+        checked.per_token<const float>(gates, "gates", d, cell.saved_gates, true),
+        checked.per_token<const float>(output_grad, "output_grad", d, 1),
+        checked.per_token<const float>(states_grad, "states_grad", d, 1),
+        checked.per_sequence<const float>(h_grad, "h_grad", d),
+        checked.per_sequence<const float>(c_grad, "c_grad", d)};
     const Gradients gradients{
-        {x_grad.optional<float>("x_grad", {call.batch.rows(), call.inputs}), call.inputs},
-        weight_grads.empty() ? Weights<float>{} : call.weights_of<float>(weight_grads.at(d)),
-        call.per_sequence<float>(h0_grad, "h0_grad", d, true),
-        call.per_sequence<float>(c0_grad, "c0_grad", d, call.kind == Kind::kLstm),
-        call.per_token<float>(gate_grads, "gate_grads", d, call.gates)};
+        {x_grad.optional<float>("x_grad", {checked.batch.rows(), checked.inputs}), checked.inputs},
+        weight_grads.empty() ? Weights<float>{} : checked.weights_of<float>(weight_grads.at(d)),
+        checked.per_sequence<float>(h0_grad, "h0_grad", d, true),
+        checked.per_sequence<float>(c0_grad, "c0_grad", d, cell.has_c),
+        checked.per_token<float>(gate_grads, "gate_grads", d, cell.gates)};
     if (d == 0) {
-      call.prepare(gradients.x, threads);
-      call.prepare(gradients.gates, threads);
+      checked.prepare(gradients.x, threads);
+      checked.prepare(gradients.gates, threads);
     }
-    backward(call.layer(d), upstream, gradients, threads);
+    checked.cell.backward(checked.layer(d), upstream, gradients, threads);
   }
 }
 

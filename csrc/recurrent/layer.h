@@ -5,11 +5,30 @@
 #pragma once
 
 #include "core/gemm.h"
-#include "segments/sequences.h"
+#include "segments/chunks.h"
 
 namespace padless::recurrent {
 
-enum class Kind { kLstm, kGru, kGruResetBefore };
+using segments::Batch, segments::Chunk, segments::Sequences, segments::Token;
+
+// A cell's sizes and options. cell.h says what they mean for its functions.
+struct CellTraits {
+  std::string_view name;      // as in Python's `CELLS`
+  int gates;                  // blocks of H rows in the weights
+  int summed_gates = gates;   // the first ones, which take the plain sum of both products
+  int saved_gates = gates;    // blocks of H numbers that a step saves for backward
+  bool has_c = false;         // whether it carries a second state beside h
+  int output_gate = -1;       // if so, the saved gate that gives h together with c
+  int forget_gate = -1;       // the gate to which `forget_bias` is added
+  int peepholes = 0;          // rows in the optional peephole weight
+  bool reset_before = false;  // whether the gates that are not summed multiply r * h, and not h
+
+  constexpr int separate_gates() const { return gates - summed_gates; }
+  constexpr int slots() const { return gates + separate_gates(); }
+  constexpr int recurrent_slot(int gate) const {
+    return gate < summed_gates ? gate : gate + separate_gates();
+  }
+};
 
 template <class T>
 struct Weights {
@@ -17,22 +36,20 @@ struct Weights {
   T* hidden = nullptr;       // [G * H, H]
   T* input_bias = nullptr;   // [G * H]
   T* hidden_bias = nullptr;  // [G * H]
-  T* peephole = nullptr;     // [3, H]
+  T* peephole = nullptr;     // [peepholes, H]
 };
 
 struct Layer {
-  Kind kind;
+  CellTraits cell;
   const Batch& batch;
   int64_t inputs, hidden;
   bool reverse;
   Matrix<const float> x;  // [rows, I]
   Weights<const float> weights;
-  Matrix<const float> h0, state0;  // [B, H]; the state is the LSTM's c, or the GRU's h again
+  Matrix<const float> h0, state0;  // [B, H]; the state is c if the cell has one, or else h again
   Matrix<const float> masks;       // [B, H]
   const bool* resets;              // [rows]
   float cell_clip, forget_bias;
-
-  int gates() const { return kind == Kind::kLstm ? 4 : 3; }
 };
 
 struct Outputs {
@@ -54,8 +71,16 @@ struct Gradients {
   Matrix<float> gates;   // [rows, G * H], before the activations
 };
 
-void forward(const Layer& layer, const Outputs& outputs, int threads);
-void backward(const Layer& layer, const Upstream& upstream, const Gradients& gradients,
-              int threads);
+// The time loops, compiled for one cell.
+struct CompiledCell {
+  CellTraits traits;
+  void (*forward)(const Layer&, const Outputs&, int threads);
+  void (*backward)(const Layer&, const Upstream&, const Gradients&, int threads);
+};
+
+template <class Cell>
+CompiledCell compile_cell();  // defined in cell.h, and instantiated by each cell's file
+
+const CompiledCell& find_cell(std::string_view name);
 
 }  // namespace padless::recurrent

@@ -1,10 +1,11 @@
-#include "segments/sequences.h"
+#include "segments/batch.h"
 
 #include <string>
 
 #include "core/parallel.h"
+#include "segments/offsets.h"
 
-namespace padless::recurrent {
+namespace padless::segments {
 namespace {
 
 [[noreturn]] void refuse(const char* name, const char* rule, int64_t position, int64_t value,
@@ -32,25 +33,15 @@ Batch::Batch(std::string_view layout, int64_t count, const Array& x, const Array
   } else if (layout == "packed") {
     read_batch_sizes(index.data<int64_t>("batch_sizes", {index.numel()}), index.numel());
   } else {
-    read_offsets(index.data<int64_t>("offsets", {count + 1}));
+    read_offsets(
+        "", index.data<int64_t>("offsets", {count + 1}), count, rows_,
+        [&](int64_t b, int64_t start, int64_t end) { sequences_[b] = {start, end - start, b}; });
   }
   for (const Sequence& sequence : sequences_) tokens_ += sequence.length;
   auto longer = [](const Sequence& a, const Sequence& b) { return a.length > b.length; };
   if (!std::is_sorted(sequences_.begin(), sequences_.end(), longer)) {
     std::stable_sort(sequences_.begin(), sequences_.end(), longer);
   }
-}
-
-void Batch::read_offsets(const int64_t* offsets) {
-  if (offsets[0] != 0) refuse("offsets", "start at", 0, offsets[0], 0);
-  int64_t start = 0;
-  for (int64_t b = 0; b < size(); ++b) {
-    int64_t end = offsets[b + 1];
-    if (end < start) refuse("offsets", "not fall below", b + 1, end, start);
-    sequences_[b] = {start, end - start, b};
-    start = end;
-  }
-  if (start != rows_) refuse("offsets", "end at the number of values,", size(), start, rows_);
 }
 
 void Batch::read_batch_sizes(const int64_t* sizes, int64_t steps) {
@@ -91,24 +82,4 @@ void Batch::zero_padding(float* data, int64_t width, int threads) const {
            });
 }
 
-bool Walk::next(Chunk& chunk) {
-  chunk.steps = chunk.first[0] = 0;
-  for (; step_ >= 0 && step_ < block_[0].length; step_ += increment_) {
-    auto running = [&](const Sequence& sequence) { return sequence.length > step_; };
-    int count = std::partition_point(block_.begin(), block_.end(), running) - block_.begin();
-    int size = chunk.size();
-    if (size + count > kChunkTokens) break;
-    for (const Sequence& sequence : block_.first(count)) {
-      int64_t t = reverse_ ? sequence.length - 1 - step_ : step_;
-      int64_t row = batch_.row(sequence, t);
-      int64_t previous = step_ ? batch_.row(sequence, reverse_ ? t + 1 : t - 1) : -1;
-      // A flag marks the boundary before its own token, so in reverse it is the previous token's.
-      int64_t flag = reverse_ ? previous : row;
-      chunk.tokens[size++] = {row, previous, resets_ && flag >= 0 && resets_[flag]};
-    }
-    chunk.first[++chunk.steps] = size;
-  }
-  return chunk.steps > 0;
-}
-
-}  // namespace padless::recurrent
+}  // namespace padless::segments
