@@ -11,7 +11,8 @@ constexpr int64_t kStaged = 1024;  // elements of gradient summed before they ar
 using Counts = std::array<uint32_t, 1 << kDigitBits>;
 
 template <class T>
-std::vector<Group<T>> plan(const Call<T>& call, const std::vector<bool>& wanted, bool any_ids) {
+std::vector<Group<T>> make_groups(const CheckedCall<T>& call, const std::vector<bool>& wanted,
+                                  bool any_ids) {
   std::vector<Group<T>> groups(call.tables);
   for (const Lookup<T>& lookup : call.lookups) {
     if (!wanted.at(lookup.table)) continue;
@@ -22,8 +23,8 @@ std::vector<Group<T>> plan(const Call<T>& call, const std::vector<bool>& wanted,
     group.count += lookup.count;
     group.width = lookup.width;
     group.top = lookup.rows;
-    group.has_winners |= lookup.has_winners();
-    group.plain &= !lookup.has_winners() && !lookup.clips();
+    group.has_argmax |= lookup.has_argmax();
+    group.plain &= !lookup.has_argmax() && !lookup.clips();
     if (std::max(group.count, call.bags << group.shift) > UINT32_MAX) {
       throw std::invalid_argument("one table takes fewer than 2^32 ids and bags in a call.");
     }
@@ -58,7 +59,7 @@ void list_uses(const Group<T>& group, int64_t bags, int thread, int team) {
       const uint32_t source = bag << group.shift | l;
       lookup.for_each_share(bag, [&](int64_t i, bool used, W scale) {
         uses[i] = {used ? lookup.ids[i] - lowest : top, source, {scale}};
-        if (lookup.has_winners()) uses[i].place = i - lookup.start(bag);
+        if (lookup.has_argmax()) uses[i].place = i - lookup.start(bag);
       });
     }
   }
@@ -147,7 +148,7 @@ struct GradientSums {
 
 // A row's gradient, where max, min or max_norm reshape each term.
 template <class T, class W>
-void sum_shaped(const Group<T>& group, int64_t r, const T* grad, const int32_t* winners,
+void sum_shaped(const Group<T>& group, int64_t r, const T* grad, const int32_t* argmax,
                 int64_t stride, W* sum, W* term) {
   const int64_t width = group.width;
   fill_row(sum, 0, width);
@@ -155,8 +156,8 @@ void sum_shaped(const Group<T>& group, int64_t r, const T* grad, const int32_t* 
     const Use<W>& use = group.uses[u];
     const Lookup<T>& lookup = *group.lookups[use.source & ((1u << group.shift) - 1)];
     const int64_t at = (use.source >> group.shift) * stride + lookup.column;
-    if (lookup.has_winners()) {
-      copy_won(term, grad + at, winners + at, use.place, width);
+    if (lookup.has_argmax()) {
+      copy_at_argmax(term, grad + at, argmax + at, use.place, width);
     } else {
       copy_row(term, grad + at, width, use.scale);
     }
@@ -174,9 +175,10 @@ void sum_shaped(const Group<T>& group, int64_t r, const T* grad, const int32_t* 
 }  // namespace
 
 template <class T>
-Groups<T>::Groups(const Call<T>& call, const std::vector<bool>& wanted, int threads, bool any_ids)
+Groups<T>::Groups(const CheckedCall<T>& call, const std::vector<bool>& wanted, int threads,
+                  bool any_ids)
     : call_(call),
-      groups_(plan(call, wanted, any_ids)),
+      groups_(make_groups(call, wanted, any_ids)),
       memory_(2 * (count_uses(groups_) + groups_.size()) * sizeof(Use<W>)) {
   Use<W>* next = memory_.as<Use<W>>();
   for (Group<T>& group : groups_) {
@@ -203,17 +205,17 @@ Groups<T>::Groups(const Call<T>& call, const std::vector<bool>& wanted, int thre
 }
 
 template <class T>
-void Groups<T>::sum(const Array& grad_array, const Array& winners_array, int threads,
+void Groups<T>::sum(const Array& grad_array, const Array& argmax_array, int threads,
                     const Sink& sink) const {
   const int64_t bags = call_.bags, stride = call_.width;
   const T* grad = grad_array.data<T>("grad", {bags, stride});
-  const int32_t* winners = nullptr;
+  const int32_t* argmax = nullptr;
   auto cost_before = [](const Group<T>& group, int64_t r) {
     return (group.starts[r] + 4 * r) * row_cost(group.width);  // a distinct row is a cache miss
   };
   int64_t work = 0;
   for (const Group<T>& group : groups_) {
-    if (group.has_winners) winners = winners_array.data<int32_t>("winners", {bags, stride});
+    if (group.has_argmax) argmax = argmax_array.data<int32_t>("argmax", {bags, stride});
     work += cost_before(group, group.distinct);
   }
   Tasks tasks(work, threads);
@@ -236,7 +238,7 @@ void Groups<T>::sum(const Array& grad_array, const Array& winners_array, int thr
       }
       for (int64_t r = first; r < first + n && (!group.plain || call_.by_frequency); ++r) {
         W* sum = sums + (r - first) * gap;
-        if (!group.plain) sum_shaped(group, r, grad, winners, stride, sum, buffers.get(thread, 1));
+        if (!group.plain) sum_shaped(group, r, grad, argmax, stride, sum, buffers.get(thread, 1));
         const W uses = call_.by_frequency ? group.starts[r + 1] - group.starts[r] : 1;
         for_vectors<T>(0, group.width,
                        [=](int64_t c, auto lanes) { store(sum + c, load(sum + c, lanes) / uses); });

@@ -27,7 +27,7 @@ struct Group {
   std::vector<int64_t> columns;
   int64_t count = 0, width = 0;
   int shift = 0;
-  bool has_winners = false;
+  bool has_argmax = false;
   bool plain = true;  // whether every use is a bag's gradient times a scale
   int64_t lowest = 0;
   uint64_t top = 0;   // the largest key
@@ -49,16 +49,17 @@ class Groups {
       std::function<void(size_t table, int64_t first, int n, const W* sums, int64_t stride)>;
 
   // With `any_ids`, the call is one lookup whose ids are not bounded by a table.
-  Groups(const Call<T>& call, const std::vector<bool>& wanted, int threads, bool any_ids = false);
+  Groups(const CheckedCall<T>& call, const std::vector<bool>& wanted, int threads,
+         bool any_ids = false);
 
   const Group<T>& operator[](size_t table) const { return groups_[table]; }
 
-  // Gives `sink` every distinct row once, from several threads. `grad` and `winners` are [B,
+  // Gives `sink` every distinct row once, from several threads. `grad` and `argmax` are [B,
   // width].
-  void sum(const Array& grad, const Array& winners, int threads, const Sink& sink) const;
+  void sum(const Array& grad, const Array& argmax, int threads, const Sink& sink) const;
 
  private:
-  const Call<T>& call_;
+  const CheckedCall<T>& call_;
   std::vector<Group<T>> groups_;
   Scratch memory_;
 };

@@ -1,7 +1,7 @@
 // The lookup op's forward pass, and the gradients that need no grouping of ids.
 //
 //   out, grad  [B, width]   every element of `out` is written
-//   winners    [B, width]   int32: for max and min, the place in its bag of the row that was taken
+//   argmax     [B, width]   int32: for max and min, the place in its bag of the row that was taken
 #include "tables/lookup.h"
 
 #include "tables/row_sums.h"
@@ -79,7 +79,7 @@ void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* cli
 // A min is the max of the negated rows. `best` and `place` are working memory.
 template <class T>
 void take_extreme(const Lookup<T>& lookup, int64_t bag, Wide<T> empty, Wide<T>* best,
-                  Wide<T>* place, T* out, int32_t* winners) {
+                  Wide<T>* place, T* out, int32_t* argmax) {
   using W = Wide<T>;
   using Places = decltype(Vec<W>{} < Vec<W>{});
   const int64_t begin = lookup.offsets[bag], end = lookup.offsets[bag + 1], width = lookup.width;
@@ -100,10 +100,10 @@ void take_extreme(const Lookup<T>& lookup, int64_t bag, Wide<T> empty, Wide<T>* 
     none = Places{};
   }
   none[0] ? fill_row(out, empty, width) : copy_row(out, best, width, sign);
-  if (!winners) return;
+  if (!argmax) return;
   for_vectors<T>(0, width, [=](int64_t c, auto lanes) {
     Places found = none | (Places)load(place + c);
-    store_lanes(winners + c, __builtin_convertvector(found, Vec<int32_t, kLanes<T>>), lanes);
+    store_lanes(argmax + c, __builtin_convertvector(found, Vec<int32_t, kLanes<T>>), lanes);
   });
 }
 
@@ -126,16 +126,16 @@ void take_one(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T> empt
 }
 
 void require_table(const CallArgs& args, size_t table) {
-  if (!std::get<1>(args).at(table)) throw std::invalid_argument("a table is missing.");
+  if (!args.tables.at(table)) throw std::invalid_argument("a table is missing.");
 }
 
-void forward(const CallArgs& args, Array out_array, Array winners_array, int threads) {
+void forward(const CallArgs& args, Array out_array, Array argmax_array, int threads) {
   with_float_type(out_array, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, out_array.size(0), true);
+    const CheckedCall<T> call = checked_call<T>(args, out_array.size(0), true);
     for (size_t table = 0; table < call.tables; ++table) require_table(args, table);
     const int64_t stride = call.width;
     T* out = out_array.data<T>("out", {call.bags, stride});
-    int32_t* winners = winners_array.optional<int32_t>("winners", {call.bags, stride});
+    int32_t* argmax = argmax_array.optional<int32_t>("argmax", {call.bags, stride});
     prefer_huge_pages(out, call.bags * stride * sizeof(T));
     const Buffers<Wide<T>> buffers(call.widest, Tasks::threads_for(call.work, threads));
     std::vector<int64_t> places{0};  // in `clipped`
@@ -151,10 +151,10 @@ void forward(const CallArgs& args, Array out_array, Array winners_array, int thr
         Wide<T>* scales = clipped.as<Wide<T>>() + places[&lookup - call.lookups.data()];
         return sum_bags(lookup, first, last, scales, call.empty, to, stride);
       }
-      if (!lookup.has_winners()) return take_one(lookup, first, last, call.empty, to, stride);
+      if (!lookup.has_argmax()) return take_one(lookup, first, last, call.empty, to, stride);
       for (int64_t bag = first; bag < last; ++bag) {
         take_extreme(lookup, bag, call.empty, buffers.get(thread, 0), buffers.get(thread, 1),
-                     to + bag * stride, winners ? winners + lookup.column + bag * stride : nullptr);
+                     to + bag * stride, argmax ? argmax + lookup.column + bag * stride : nullptr);
       }
     });
     if (sound) return;
@@ -188,7 +188,7 @@ void weigh_bag(const Lookup<T>& lookup, int64_t bag, const T* grad, Wide<T>* out
 void weight_gradients(const CallArgs& args, Array grad_array, const std::vector<Array>& arrays,
                       int threads) {
   with_float_type(grad_array, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, grad_array.size(0));
+    const CheckedCall<T> call = checked_call<T>(args, grad_array.size(0));
     const T* grad = grad_array.data<T>("grad", {call.bags, call.width});
     std::vector<Wide<T>*> outs;
     for (const Lookup<T>& lookup : call.lookups) {
@@ -207,16 +207,16 @@ void weight_gradients(const CallArgs& args, Array grad_array, const std::vector<
 }
 
 // The gradient of `pool`, where each row is used once.
-void spread_gradient(const CallArgs& args, Array grad_array, Array winners_array, Array out_array,
-                     int threads) {
+void pool_gradient(const CallArgs& args, Array grad_array, Array argmax_array, Array out_array,
+                   int threads) {
   with_float_type(grad_array, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, grad_array.size(0));
+    const CheckedCall<T> call = checked_call<T>(args, grad_array.size(0));
     if (call.lookups.size() != 1) throw std::invalid_argument("pool takes one lookup.");
     const int64_t width = call.width, count = call.lookups[0].count;
     const T* grad = grad_array.data<T>("grad", {call.bags, width});
-    const int32_t* winners = call.lookups[0].has_winners()
-                                 ? winners_array.data<int32_t>("winners", {call.bags, width})
-                                 : nullptr;
+    const int32_t* argmax = call.lookups[0].has_argmax()
+                                ? argmax_array.data<int32_t>("argmax", {call.bags, width})
+                                : nullptr;
     T* out = out_array.data<T>("out", {count, width});
     prefer_huge_pages(out, count * width * sizeof(T));
     for_each_range(call, threads, [&](int, const auto& lookup, int64_t first, int64_t last) {
@@ -225,8 +225,8 @@ void spread_gradient(const CallArgs& args, Array grad_array, Array winners_array
         lookup.for_each_share(bag, [&](int64_t i, bool used, Wide<T> scale) {
           T* to = out + i * width;
           if (!used) return fill_row(to, 0, width);
-          if (!winners) return copy_row(to, from, width, scale);
-          copy_won(to, from, winners + bag * width, i - lookup.start(bag), width);
+          if (!argmax) return copy_row(to, from, width, scale);
+          copy_at_argmax(to, from, argmax + bag * width, i - lookup.start(bag), width);
         });
       }
     });
@@ -238,7 +238,7 @@ void spread_gradient(const CallArgs& args, Array grad_array, Array winners_array
 void bind_lookup(nb::module_& m) {
   def_kernel(m, "lookup", forward);
   def_kernel(m, "weight_gradients", weight_gradients);
-  def_kernel(m, "spread_gradient", spread_gradient);
+  def_kernel(m, "pool_gradient", pool_gradient);
 }
 
 }  // namespace padless

@@ -1,9 +1,8 @@
-// The lookup op's arguments, checked. padless/ops/lookup/_call.py says what each one means.
+// The lookup op's arguments, checked. padless/ops/tables/_call.py says what each one means.
 #pragma once
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -16,10 +15,28 @@ namespace padless {
 
 enum Mode { kSum, kMean, kSqrtn, kMax, kMin, kFirst, kLast, kEach };
 
-using LookupArgs = std::tuple<size_t, Array, Array, Array, int, int64_t, double>;
-using CallArgs =
-    std::tuple<std::string, std::vector<Array>, std::vector<std::pair<int64_t, int64_t>>,
-               std::vector<LookupArgs>, nb::handle, double, bool>;
+struct LookupArgs {
+  size_t table;
+  Array ids, offsets, weights;
+  int mode;
+  int64_t padding_idx;
+  double max_norm;
+  PADLESS_FIELDS(table, ids, offsets, weights, mode, padding_idx, max_norm)
+};
+
+struct CallArgs {
+  std::string op;
+  std::vector<Array> tables;
+  std::vector<int64_t> rows, widths;
+  std::vector<LookupArgs> lookups;
+  double empty;
+  bool by_frequency;
+  PADLESS_FIELDS(op, tables, rows, widths, lookups, empty, by_frequency)
+
+  std::pair<int64_t, int64_t> shape(size_t table) const {
+    return {rows.at(table), widths.at(table)};
+  }
+};
 
 struct Positions {
   int64_t operator[](int64_t i) const { return i; }
@@ -113,7 +130,7 @@ struct Lookup {
   int64_t start(int64_t bag) const { return offsets ? offsets[bag] : bag; }
   bool skips(int64_t id) const { return padded && id == padding; }
   bool clips() const { return max_norm >= 0; }
-  bool has_winners() const { return mode == kMax || mode == kMin; }
+  bool has_argmax() const { return mode == kMax || mode == kMin; }
   const T* row(int64_t id) const { return values + id * width; }
 
   // Whether the bags [first, last) have good offsets and ids.
@@ -175,7 +192,7 @@ struct Lookup {
 };
 
 template <class T>
-struct Call {
+struct CheckedCall {
   std::vector<Lookup<T>> lookups;
   size_t tables = 1;
   int64_t bags = 0, width = 0;  // of the result
@@ -195,12 +212,12 @@ struct Call {
 // Checks every id and offset, since a tensor can change in place at any time before this. With
 // `ends_only` it checks just the first and last offsets, and the caller must ask `is_sound`.
 template <class T>
-__attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bags,
-                                               bool ends_only = false) {
-  const auto& [op, tables, shapes, lookups, sparse, empty, by_frequency] = args;
-  Call<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(empty), by_frequency};
-  for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : lookups) {
-    auto [rows, width] = shapes.at(table);
+__attribute__((noinline)) CheckedCall<T> checked_call(const CallArgs& args, int64_t bags,
+                                                      bool ends_only = false) {
+  const auto& tables = args.tables;
+  CheckedCall<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(args.empty), args.by_frequency};
+  for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : args.lookups) {
+    auto [rows, width] = args.shape(table);
     int64_t count = mode == kEach ? bags : ids ? ids.numel() : rows;
     if (ids && ids.numel() != count) throw std::invalid_argument("ids has the wrong size.");
     Lookup<T> lookup;
@@ -220,8 +237,8 @@ __attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bag
     call.add(lookup);
 
     if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
-    std::string name = op;
-    if (lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
+    std::string name = args.op;
+    if (args.lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
     if (lookup.offsets) check_offsets(name, lookup.offsets, bags, count);
     if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
   }
@@ -230,19 +247,19 @@ __attribute__((noinline)) Call<T> checked_call(const CallArgs& args, int64_t bag
 
 // The part of a max's or min's gradient that goes to the row at `place` in the bag.
 template <class T, class U>
-PADLESS_INLINE void copy_won(T* to, const U* grad, const int32_t* winners, int32_t place,
-                             int64_t width) {
+PADLESS_INLINE void copy_at_argmax(T* to, const U* grad, const int32_t* argmax, int32_t place,
+                                   int64_t width) {
   using Places = decltype(Vec<Wide<T>>{} < Vec<Wide<T>>{});
   for_vectors<T>(0, width, [=](int64_t c, auto lanes) {
     auto places =
-        __builtin_convertvector(load_lanes<Vec<int32_t, kLanes<T>>>(winners + c, lanes), Places);
+        __builtin_convertvector(load_lanes<Vec<int32_t, kLanes<T>>>(argmax + c, lanes), Places);
     store(to + c, places == place ? load(grad + c, lanes) : Vec<Wide<T>>{}, lanes);
   });
 }
 
 // Calls body(thread, lookup, first, last) on ranges of bags that cover every lookup.
 template <class T, class Body>
-void for_each_range(const Call<T>& call, int threads, Body body) {
+void for_each_range(const CheckedCall<T>& call, int threads, Body body) {
   Tasks tasks(call.work, threads);
   for (size_t l = 0; l < call.lookups.size(); ++l) {
     const Lookup<T>& lookup = call.lookups[l];

@@ -1,20 +1,21 @@
 // The gradients of a lookup's tables, dense or sparse.
 //
-//   grad, winners  [B, width]   as in lookup.cpp
+//   grad, argmax  [B, width]   as in lookup.cpp
 #include "tables/groups.h"
 
 namespace padless {
 namespace {
 
 // Each element of `arrays` is a table's whole gradient, which may start uninitialized, or None.
-void dense_gradients(const CallArgs& args, Array grad, Array winners,
+void dense_gradients(const CallArgs& args, Array grad, Array argmax,
                      const std::vector<Array>& arrays, int threads) {
   with_float_type(grad, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, grad.size(0));
+    const CheckedCall<T> call = checked_call<T>(args, grad.size(0));
     std::vector<T*> outs;
     std::vector<bool> wanted;
-    for (auto [rows, width] : std::get<2>(args)) {
-      T* out = arrays.at(outs.size()).template optional<T>("out", {rows, width});
+    for (size_t t = 0; t < call.tables; ++t) {
+      const auto [rows, width] = args.shape(t);
+      T* out = arrays.at(t).template optional<T>("out", {rows, width});
       outs.push_back(out);
       wanted.push_back(out);
       if (!out) continue;
@@ -23,7 +24,7 @@ void dense_gradients(const CallArgs& args, Array grad, Array winners,
                    [=](int64_t begin, int64_t end) { std::fill(out + begin, out + end, T{}); });
     }
     const Groups<T> groups(call, wanted, threads);
-    groups.sum(grad, winners, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
+    groups.sum(grad, argmax, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
       const int64_t width = groups[t].width, *ids = groups[t].ids + r;
       for (int i = 0; i < n; ++i) copy_row(outs[t] + ids[i] * width, sums + i * stride, width);
     });
@@ -33,7 +34,7 @@ void dense_gradients(const CallArgs& args, Array grad, Array winners,
 // Writes each table's distinct ids, ascending, and their gradients. allocate(counts) returns a pair
 // of tensors for each table, or None where the table is not wanted.
 template <class Out, class T>
-void write_sparse(const Call<T>& call, const Groups<T>& groups, Array grad, Array winners,
+void write_sparse(const CheckedCall<T>& call, const Groups<T>& groups, Array grad, Array argmax,
                   nb::handle allocate, int threads) {
   std::vector<int64_t> counts;
   std::vector<std::pair<int64_t*, Out*>> outs(call.tables);
@@ -48,7 +49,7 @@ void write_sparse(const Call<T>& call, const Groups<T>& groups, Array grad, Arra
                  values.template data<Out>("values", {counts[t], groups[t].width})};
     }
   }
-  groups.sum(grad, winners, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
+  groups.sum(grad, argmax, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
     const int64_t width = groups[t].width;
     auto [ids, values] = outs[t];
     std::copy_n(groups[t].ids + r, n, ids + r);
@@ -56,11 +57,11 @@ void write_sparse(const Call<T>& call, const Groups<T>& groups, Array grad, Arra
   });
 }
 
-void sparse_gradients(const CallArgs& args, Array grad, Array winners,
+void sparse_gradients(const CallArgs& args, Array grad, Array argmax,
                       const std::vector<bool>& wanted, nb::handle allocate, int threads) {
   with_float_type(grad, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, grad.size(0));
-    write_sparse<T>(call, Groups<T>(call, wanted, threads), grad, winners, allocate, threads);
+    const CheckedCall<T> call = checked_call<T>(args, grad.size(0));
+    write_sparse<T>(call, Groups<T>(call, wanted, threads), grad, argmax, allocate, threads);
   });
 }
 
@@ -68,7 +69,7 @@ void sparse_gradients(const CallArgs& args, Array grad, Array winners,
 void sum_by_id(Array ids, Array values, nb::handle allocate, int threads) {
   with_float_type(values, [&]<class T>(T) {
     Lookup<T> lookup;
-    Call<T> call;
+    CheckedCall<T> call;
     lookup.ids = Ids(ids);
     lookup.count = call.bags = ids.numel();
     lookup.width = values.size(1);

@@ -1,5 +1,5 @@
-// The optimizers' rules. padless/ops/update/_reference.py defines them, and _rules.py their
-// numbers.
+// The optimizers' rules. padless/ops/tables/_update_reference.py defines them, and _rules.py
+// their numbers.
 //
 //   param   [rows, width]
 //   state   [rows, width] each, or [rows] for row-wise Adagrad; float32, or float64 like `param`
@@ -16,10 +16,28 @@ namespace {
 
 enum Kind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
 
-using StepArgs = std::tuple<int, int64_t, double, double, double, double, double, double, double,
-                            double, double, bool>;
-using TargetArgs = std::tuple<StepArgs, Array, std::vector<Array>, int64_t, int64_t>;
-using UpdateArgs = std::tuple<TargetArgs, Array, Array, Array>;
+struct StepArgs {
+  int kind;
+  int64_t number;
+  double lr, sign, decay, shrink, beta1, one_minus_beta1, beta2, one_minus_beta2, eps;
+  bool nesterov;
+  PADLESS_FIELDS(kind, number, lr, sign, decay, shrink, beta1, one_minus_beta1, beta2,
+                 one_minus_beta2, eps, nesterov)
+};
+
+struct TargetArgs {
+  StepArgs step;
+  Array param;
+  std::vector<Array> state;
+  int64_t rows, width;
+  PADLESS_FIELDS(step, param, state, rows, width)
+};
+
+struct UpdateArgs {
+  TargetArgs target;
+  Array rows, grad, keys;
+  PADLESS_FIELDS(target, rows, grad, keys)
+};
 
 template <class V>
 PADLESS_INLINE V square_root(V v) {
@@ -29,11 +47,11 @@ PADLESS_INLINE V square_root(V v) {
 
 // Each of these rounds to one of the two nearest 16-bit floats, going up if `noise`, a fraction of
 // 2^32, is within reach of 1. On average that loses nothing.
-PADLESS_INLINE Floats dither(Floats x, Words noise, BFloat16) {
+PADLESS_INLINE Floats round_stochastically(Floats x, Words noise, BFloat16) {
   return x == x ? (Floats)(((Words)x + (noise >> 16)) & 0xffff0000) : x;
 }
 
-PADLESS_INLINE Floats dither(Floats x, Words noise, Half) {
+PADLESS_INLINE Floats round_stochastically(Floats x, Words noise, Half) {
   Floats size = (Floats)((Words)x & 0x7fffffff);
   Floats lift = size < 0x1p-14f ? splat(0x1p-14f) : Floats{};  // spaces subnormals like normals
   Floats rounded = (Floats)(((Words)(size + lift) + (noise >> 19)) & 0xffffe000) - lift;
@@ -53,15 +71,11 @@ class Target {
   using W = Wide<T>;
   using V = Vec<W>;
 
-  explicit Target(const TargetArgs& args) {
-    const auto& [step, param, state, its_rows, its_width] = args;
-    std::tie(kind_, number_, lr_, sign_, decay_, shrink_, keep1_, take1_, keep2_, take2_, eps_,
-             nesterov_) = step;
-    rows = its_rows;
-    width = its_width;
-    param_ = param.template data<T>("the parameter", {rows, width});
+  explicit Target(const TargetArgs& args) : rows(args.rows), width(args.width), step_(args.step) {
+    const auto& state = args.state;
+    param_ = args.param.data<T>("the parameter", {rows, width});
     states_ = state.size();
-    const int fewest = kind_ == kSgd ? 0 : kind_ == kAdam ? 2 : 1;
+    const int fewest = step_.kind == kSgd ? 0 : step_.kind == kAdam ? 2 : 1;
     if (states_ < fewest || states_ > 3) throw std::invalid_argument("the state is incomplete.");
     for (int s = 0; s < states_; ++s) {
       state_[s] = state[s].template data<W>("the state", {rows, by_row() ? 1 : width});
@@ -70,7 +84,7 @@ class Target {
 
   int64_t rows, width;
 
-  bool by_row() const { return kind_ == kRowwiseAdagrad; }
+  bool by_row() const { return step_.kind == kRowwiseAdagrad; }
 
   // Updates the columns [begin, end) of some rows, whose gradients lie `stride` apart.
   template <class G>
@@ -79,11 +93,13 @@ class Target {
     // The state of an idle unit decays into denormals and stays there. Zero does as well, unless
     // eps is so small that the root of a denormal matters.
     std::optional<FlushDenormals> flush;
-    if (kind_ == kSgd ? states_ > 0 : eps_ >= W(1e-13)) flush.emplace();
+    if (step_.kind == kSgd ? states_ > 0 : W(step_.eps) >= W(1e-13)) flush.emplace();
 
     // Local copies, which no store can alias, stay in registers.
-    const W lr = lr_, sign = sign_, decay = decay_, shrink = shrink_, eps = eps_;
-    const W keep1 = keep1_, take1 = take1_, keep2 = keep2_, take2 = take2_;
+    const W lr = step_.lr, sign = step_.sign, decay = step_.decay, shrink = step_.shrink,
+            eps = step_.eps;
+    const W beta1 = step_.beta1, one_minus_beta1 = step_.one_minus_beta1, beta2 = step_.beta2,
+            one_minus_beta2 = step_.one_minus_beta2;
     W *first = state_[0], *second = state_[1], *most = state_[2];
     T* param = param_;
 
@@ -107,7 +123,7 @@ class Target {
           V old = load(param + start + c, lanes);
           V next = old * shrink -
                    direction(gradient(load(grads + c, lanes), old), start + c, lanes) * lr;
-          if constexpr (sizeof(T) == 2) next = dither(next, noise(seed, c), T{});
+          if constexpr (sizeof(T) == 2) next = round_stochastically(next, noise(seed, c), T{});
           store(param + start + c, next, lanes);
         });
       }
@@ -116,20 +132,20 @@ class Target {
       apply([=](int64_t, const G*) { return direction; });
     };
 
-    if (kind_ == kSgd) {
-      apply_elementwise([=, nesterov = nesterov_](V g, int64_t at, auto lanes) {
+    if (step_.kind == kSgd) {
+      apply_elementwise([=, nesterov = step_.nesterov](V g, int64_t at, auto lanes) {
         if (!first) return g;
-        V velocity = blend(first + at, keep1, g * take1, lanes);
-        return nesterov ? g + velocity * keep1 : velocity;
+        V velocity = blend(first + at, beta1, g * one_minus_beta1, lanes);
+        return nesterov ? g + velocity * beta1 : velocity;
       });
-    } else if (kind_ == kAdagrad) {
+    } else if (step_.kind == kAdagrad) {
       apply_elementwise([=](V g, int64_t at, auto lanes) {
         return g / (square_root(blend(first + at, 1, g * g, lanes)) + eps);
       });
-    } else if (kind_ == kAdam) {
+    } else if (step_.kind == kAdam) {
       apply_elementwise([=](V g, int64_t at, auto lanes) {
-        V mean = blend(first + at, keep1, g * take1, lanes);
-        V square = blend(second + at, keep2, g * g * take2, lanes);
+        V mean = blend(first + at, beta1, g * one_minus_beta1, lanes);
+        V square = blend(second + at, beta2, g * g * one_minus_beta2, lanes);
         if (most) {
           V old = load(most + at, lanes);
           store(most + at, square = old > square ? old : square, lanes);
@@ -158,7 +174,7 @@ class Target {
 
   // From step to step this moves by the golden ratio, which covers [0, 1) more evenly than chance.
   uint32_t row_noise(uint64_t key) const {
-    return key * 0xC13FA9A9 + uint64_t(number_) * 0x9E3779B9;
+    return key * 0xC13FA9A9 + uint64_t(step_.number) * 0x9E3779B9;
   }
 
   PADLESS_INLINE static Words noise(uint32_t seed, uint32_t column) {
@@ -167,10 +183,8 @@ class Target {
     return lanes * 0x91E10DA5 + (seed + column * 0x91E10DA5);
   }
 
-  int kind_, states_;
-  int64_t number_;
-  W lr_, sign_, decay_, shrink_, keep1_, take1_, keep2_, take2_, eps_;
-  bool nesterov_;
+  StepArgs step_;
+  int states_;
   T* param_;
   W* state_[3] = {};
 };
@@ -209,8 +223,8 @@ void update(const std::string& op, const std::vector<UpdateArgs>& updates, int t
   std::vector<Job> jobs;
   int64_t work = 0;
   for (const UpdateArgs& args : updates) {
-    with_float_type(std::get<1>(std::get<0>(args)), [&]<class T>(T) {
-      const bool same = std::get<2>(args).holds<T>();
+    with_float_type(args.target.param, [&]<class T>(T) {
+      const bool same = args.grad.holds<T>();
       jobs.push_back(same ? make_job<T, T>(op, args) : make_job<T, Wide<T>>(op, args));
     });
     work += jobs.back().items * jobs.back().cost;
@@ -223,21 +237,22 @@ void update(const std::string& op, const std::vector<UpdateArgs>& updates, int t
 }
 
 // The backward pass of a lookup and the update of its tables, with no gradient in between.
-void update_tables(const CallArgs& args, Array grad, Array winners,
+void update_tables(const CallArgs& args, Array grad, Array argmax,
                    const std::vector<std::optional<TargetArgs>>& given, int threads) {
   with_float_type(grad, [&]<class T>(T) {
-    const Call<T> call = checked_call<T>(args, grad.size(0));
+    const CheckedCall<T> call = checked_call<T>(args, grad.size(0));
     std::vector<std::optional<Target<T>>> targets;
     std::vector<bool> wanted;
-    for (auto [rows, width] : std::get<2>(args)) {
-      const auto& target = targets.emplace_back(given.at(wanted.size()));
+    for (size_t t = 0; t < call.tables; ++t) {
+      const auto [rows, width] = args.shape(t);
+      const auto& target = targets.emplace_back(given.at(t));
       if (target && (target->rows != rows || target->width != width)) {
         throw std::invalid_argument("a table has changed shape since the forward pass.");
       }
       wanted.push_back(target && width);
     }
     const Groups<T> groups(call, wanted, threads);
-    groups.sum(grad, winners, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
+    groups.sum(grad, argmax, threads, [&](size_t t, int64_t r, int n, auto* sums, int64_t stride) {
       const Ids ids(groups[t].ids);
       targets[t]->update({ids, ids, r, r + n, groups[t].distinct}, sums, stride, 0,
                          groups[t].width);

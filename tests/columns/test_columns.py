@@ -50,8 +50,8 @@ def test_gradients_reach_numbers_and_weights():
 
 
 def test_a_layer_makes_one_lookup_whose_gradients_may_be_sparse(monkeypatch):
-    calls, run = [], padless.ops.lookup.run
-    monkeypatch.setattr(padless.ops.lookup, "run", lambda call: calls.append(call) or run(call))
+    calls, run = [], padless.ops.embedding.run
+    monkeypatch.setattr(padless.ops.embedding, "run", lambda call: calls.append(call) or run(call))
     sources = [fc.categorical_column_with_identity(key, 5) for key in "abc"]
     columns = [
         *fc.shared_embeddings(sources[:2], 1, "sum", W, sparse=True),

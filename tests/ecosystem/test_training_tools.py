@@ -53,8 +53,9 @@ def test_the_profiler_names_the_ops():
     with torch.profiler.profile() as profile:
         gradients(model, model(*make_batch([3, 0, 5])))
     names = {event.name for event in profile.events()}
-    assert names >= {"padless::recurrent", "padless::recurrent_backward", "padless::dropout_add"}
-    assert names >= {"padless::lookup", "padless::lookup_backward"}
+    assert names >= {"padless::recurrent_layer", "padless::recurrent_layer_backward"}
+    assert "padless::dropout_add" in names
+    assert names >= {"padless::table_lookup", "padless::table_lookup_backward"}
 
 
 @pytest.mark.filterwarnings("ignore:padless has no fused")

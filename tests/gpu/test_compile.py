@@ -9,8 +9,8 @@ from support import INTERPRETED
 
 import padless
 from padless import Ragged, optim
-from padless.ops import update
 from padless.ops.recurrent import run_layer
+from padless.ops.tables import initial_state, make_rule, update_rows
 
 pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
@@ -52,8 +52,8 @@ def steps(dtype, size):
     padless.embedding(rows, table.detach())
     out = padless.pool(Ragged.from_lengths(table, [size]), "sum")
     out.backward(out)
-    rule = update.make_rule("test", "adam")
-    update.update_rows(rule, 1, table, update.initial_state(rule, table), rows, table.grad)
+    rule = make_rule("test", "adam")
+    update_rows(rule, 1, table, initial_state(rule, table), rows, table.grad)
 
 
 # Each takes a size that must not matter to the compiler, and between them they launch every kernel.

@@ -14,7 +14,7 @@ from torch.autograd import grad
 import padless
 from padless import Ragged, embedding, embedding_bag, embedding_bags, optim, pool
 from padless._core import late_errors
-from padless.ops.lookup import sum_by_id
+from padless.ops.tables import sum_by_id
 
 if not INTERPRETED:
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
@@ -24,8 +24,7 @@ from bags import bag_by_bag, bags_of, exact, five_rows
 from triton.runtime.interpreter import TensorHandle
 
 from padless._core.gpu import launch
-from padless.ops.lookup._triton import bags, uses
-from padless.ops.update import _triton as update
+from padless.ops.tables._triton import bags, updates, uses
 
 # One bag is in several pieces, and one row's uses fill several pieces of the sorted order.
 LENGTHS = [2, 0, 27, 1]
@@ -39,8 +38,8 @@ def launches(backend, monkeypatch):
     monkeypatch.setattr(bags, "PIECES", (12, 64))
     monkeypatch.setattr(uses, "TILE", (4, 4, 16))
     monkeypatch.setattr(uses, "USES", (16, 4))
-    monkeypatch.setattr(update, "_BLOCK", 16)
-    for module in ("interpreter", "padless.ops._dispatch", "padless._core.route"):
+    monkeypatch.setattr(updates, "_BLOCK", 16)
+    for module in ("interpreter", "padless._core.route"):
         monkeypatch.setattr(f"{module}.raise_deferred", lambda: None)
 
     # Plans hold addresses, so a kernel may also touch any tensor whose address has been taken.

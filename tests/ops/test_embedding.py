@@ -19,7 +19,7 @@ from torch.autograd import grad, gradgradcheck
 from torch.nn import functional
 
 from padless import Ragged, embedding, embedding_bag, embedding_bags
-from padless.ops.lookup import sum_by_id
+from padless.ops.tables import sum_by_id
 
 id_types = st.sampled_from([torch.int64, torch.int32])
 paddings = st.sampled_from([None, 0, -1])

@@ -6,8 +6,8 @@ from torch import nn
 
 import padless
 from padless import Ragged
-from padless.ops.lookup._call import EACH, MAX, MEAN, Call, Lookup
-from padless.ops.lookup._ops import spread
+from padless.ops.tables._call import EACH, MAX, MEAN, Lookup, LookupCall
+from padless.ops.tables._lookup import lookup
 
 
 class Model(nn.Module):
@@ -85,8 +85,8 @@ def test_opcheck(kind):
         "pool": [Lookup(0, None, ids.offsets, None, MAX)],
     }[kind]
     table = torch.randn(5, 3, requires_grad=True)
-    call = Call("test", [table], [(5, 3)], lookups, [False])
-    torch.library.opcheck(torch.ops.padless.lookup, spread(call))
+    call = LookupCall("test", [table], [5], [3], lookups, [False], for_backward=True)
+    torch.library.opcheck(lookup.registered, tuple(lookup.flatten(call)))
 
 
 def test_the_meta_device_gives_shapes():

@@ -53,6 +53,7 @@ def define_op(
     reference: Callable[[Any], Any] | None = None,
     onnx: Callable[..., Any] | None = None,
     mutates: Sequence[str] = (),
+    contiguous: bool = False,
 ) -> Callable[[Callable[P, R]], "Op[P, R]"]:
     """Make an op, whose schema comes from the function's annotations as `fields.py` describes.
 
@@ -70,8 +71,12 @@ def define_op(
             and `vmap`, and needs the whole call to have been kept.
         onnx: Takes the same arguments, and computes the result from operators that ONNX has.
         mutates: The arguments that are written in place.
+        contiguous: Whether the function needs contiguous tensors. Eager callers see to that, but a
+            recorded graph may be run on other strides.
     """
-    return lambda function: Op(name, function, fake, backward, save, reference, onnx, mutates)
+    return lambda function: Op(
+        name, function, fake, backward, save, reference, onnx, mutates, contiguous
+    )
 
 
 class Op(Generic[P, R]):
@@ -87,6 +92,7 @@ class Op(Generic[P, R]):
         reference: Any,
         onnx: Callable[..., Any] | None,
         mutates: Sequence[str],
+        contiguous: bool,
     ) -> None:
         hints = typing.get_type_hints(function)
         returns = hints.pop("return")
@@ -101,7 +107,7 @@ class Op(Generic[P, R]):
         declared = ", ".join(_declaration(argument, mutates) for argument in self._arguments)
         self.registered = torch.library.custom_op(
             f"padless::{name}",
-            self._on_flat(function),
+            self._on_flat(self._on_contiguous if contiguous else function),
             mutates_args=mutates,
             schema=f"({declared}) -> {self._returns(returns)}",
         )
@@ -220,9 +226,8 @@ class Op(Generic[P, R]):
             for at in (at for at, is_wanted in enumerate(wanted) if is_wanted):
                 tensor = tensors[at]
                 connected = twice and tensor.requires_grad
-                tensors[at] = (
-                    tensor.view_as(tensor) if connected else tensor.detach().requires_grad_()
-                )
+                # Unlike `view`, this alias passes a sparse gradient on.
+                tensors[at] = tensor[...] if connected else tensor.detach().requires_grad_()
             outputs = self._tensors_of(function(self.fields.join(rest, iter(tensors))))
             pairs = zip(outputs, grads, strict=True)
             used = [(y, g) for y, g in pairs if y is not None and g is not None and y.requires_grad]
@@ -246,6 +251,9 @@ class Op(Generic[P, R]):
         if self._result is None:
             return output
         return self._result.unflatten(iter(output if len(self._result.nodes) > 1 else [output]))
+
+    def _on_contiguous(self, *args: Any) -> Any:
+        return self._function(*self._parameters.map(Tensor.contiguous, args))
 
     def _on_flat(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with the arguments and the results of the schema."""

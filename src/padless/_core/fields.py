@@ -134,6 +134,12 @@ class Fields:
             value[at] = [inner.join(item, tensors) for item in value[at]]
         return self.make(*value)
 
+    def map(self, function: Callable[[Tensor], Any], value: Sequence[Any]) -> Any:
+        """`value`, with `function` applied to each of its tensors."""
+        tensors: list[Any] = []
+        rest = self.split(value, tensors)
+        return self.join(rest, (None if each is None else function(each) for each in tensors))
+
 
 def is_record(hint: Any) -> bool:
     return hasattr(hint, "_fields")

@@ -9,7 +9,7 @@ from torch.nn import functional
 import padless
 from padless.bench._harness import Settings
 from padless.bench._workloads import Bags, zipf_ids
-from padless.ops.lookup._call import Mode
+from padless.ops.tables import Mode
 
 
 @dataclass(frozen=True)

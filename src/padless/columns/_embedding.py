@@ -17,7 +17,7 @@ from padless.columns._feature import Feature, row_of
 from padless.columns._features import Bags, Features
 from padless.columns._state import Initializer, State
 from padless.ops.embedding import embedding_bags
-from padless.ops.lookup._arguments import norm_limit
+from padless.ops.tables import norm_limit
 
 TABLE = "embedding_weights"
 

@@ -19,7 +19,7 @@ from padless.distributed._ids import BUCKETS, as_keys
 from padless.distributed._layers import ShardedEmbedding, ShardedEmbeddingBag
 from padless.distributed._spec import Spec, check_amount, check_count, check_name, revised_spec
 from padless.distributed._table import ShardedTable, push
-from padless.ops.lookup._arguments import mode_number, norm_limit
+from padless.ops.tables import mode_number, norm_limit
 
 Batch = TypeVar("Batch")
 

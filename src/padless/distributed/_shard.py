@@ -13,7 +13,7 @@ from padless.distributed._memory import join, recycled
 from padless.distributed._spec import Spec
 from padless.distributed._store import Store
 from padless.distributed._wire import Message
-from padless.ops.update import make_rule
+from padless.ops.tables import make_rule
 
 Call = dict[str, Any]
 Requests = Sequence[Message]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from padless._core.dtypes import FLOAT_DTYPES
-from padless.ops.update._rules import ROWWISE_ADAGRAD, RULES, Rule, make_rule, state_names
+from padless.ops.tables import ROWWISE_ADAGRAD, RULES, Rule, make_rule, state_names
 
 WEIGHT = "weight"
 

@@ -11,8 +11,7 @@ from padless._core.memory import prefer_huge_pages
 from padless.distributed._ids import initial_scale
 from padless.distributed._memory import Growable
 from padless.distributed._spec import WEIGHT, Spec
-from padless.ops.lookup import sum_by_id
-from padless.ops.update import Rule, update_rows
+from padless.ops.tables import Rule, sum_by_id, update_rows
 
 MOST_ROWS = 2**31 - 1  # the index numbers rows in 32 bits
 

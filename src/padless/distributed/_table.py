@@ -12,7 +12,7 @@ from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._memory import join, recycled
 from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount, widened
 from padless.distributed._wire import Message
-from padless.ops.lookup import sum_by_id
+from padless.ops.tables import sum_by_id
 
 CHUNK_BYTES = 2**24  # of rows in one exchange, when a whole table is moved
 _MOST_PENDING = 16  # gradients of one table, before they are summed to save memory

@@ -5,15 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless._backend import backend_for
 from padless._core.checks import as_integers
 from padless._core.memory import prefer_huge_pages
 from padless.nn._module import Module
-from padless.ops._dispatch import define_op
 from padless.ops.embedding import look_up_bags, look_up_each
-from padless.ops.lookup import _arguments
-from padless.ops.lookup._reference import check_ids
 from padless.ops.segments import checked_offsets
+from padless.ops.tables import checked_ids, renormalize_rows
 from padless.ragged import Ragged
 
 
@@ -108,20 +105,5 @@ def _as_ragged(batch: Any) -> Any:
 
 def _renormalize(op: str, layer: Any, batch: Ragged | Tensor) -> None:
     ids = batch.flat_values if isinstance(batch, Ragged) else batch
-    ids = _arguments.checked_ids(op, ids, layer.weight)
-    _renormalize_rows(op, layer.weight.detach(), ids, float(layer.max_norm), float(layer.norm_type))
-
-
-@define_op("renormalize_rows", fake=lambda *_: None, mutates=["table"])
-def _renormalize_rows(op: str, table: Tensor, ids: Tensor, max_norm: float, order: float) -> None:
-    # torch would rewrite some rows before it came to a bad id, and kill a CUDA context there.
-    if backend_for(table.device.type) != "triton":
-        check_ids(op, ids, table.shape[0])
-        torch.embedding_renorm_(table, ids.contiguous(), max_norm, order)
-    elif ids.numel() and table.numel():
-        # Checking would wait for the device. With a bad id, which the lookup will report, only the
-        # first row is rewritten, and then put back.
-        least, most = ids.aminmax()
-        valid, first = (least >= 0) & (most.long() < table.shape[0]), table[0].clone()
-        torch.embedding_renorm_(table, ids.flatten() * valid, max_norm, order)
-        table[0] = torch.where(valid, table[0], first)
+    ids = checked_ids(op, ids, layer.weight)
+    renormalize_rows(op, layer.weight.detach(), ids, float(layer.max_norm), float(layer.norm_type))

@@ -3,9 +3,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from padless._core.checks import check_number
-from padless.ops.lookup._arguments import mode_number
-from padless.ops.lookup._call import Mode
 from padless.ops.pool import pool
+from padless.ops.tables import Mode, mode_number
 from padless.ragged import Ragged
 
 

@@ -7,10 +7,22 @@ import torch
 from torch import Tensor
 
 from padless._core.checks import check_same_device
-from padless.ops import lookup
-from padless.ops.lookup import _arguments
-from padless.ops.lookup._call import EACH, Call, Lookup, Mode, result_shape
 from padless.ops.segments import check_same_offsets
+from padless.ops.tables import (
+    EACH,
+    Lookup,
+    LookupCall,
+    Mode,
+    check_count,
+    checked_ids,
+    flat_weights,
+    mode_number,
+    norm_limit,
+    padding_row,
+    result_shape,
+    run,
+    table_shape,
+)
 from padless.ragged import Ragged, in_outer_rows, innermost
 
 Ids = TypeVar("Ids", Tensor, Ragged)
@@ -122,13 +134,13 @@ def embedding_bags(
         _for_each("max_norm", max_norm, count),
         strict=True,
     )
-    call = Call(op, [], [], [], [])
+    call = LookupCall(op, [], [], [], [], [])
     places: dict[Tensor, int] = {}
     for batch, table, its_options, is_sparse in zip(
         ids, tables, options, _for_each("sparse", sparse, count), strict=True
     ):
         label = f"{op}, lookup {len(call.lookups)}"
-        shape = _arguments.table_shape(label, "the table", table)
+        shape = table_shape(label, "the table", table)
         place = places.setdefault(table, len(places))
         if place == len(call.tables):
             _add_table(label, call, table, shape, bool(is_sparse))
@@ -136,7 +148,7 @@ def embedding_bags(
             raise ValueError(f"{label}: sparse must be the same for every lookup of one table.")
         call.lookups.append(_bags(label, place, batch, table, shape[0], *its_options))
     _check_same_bags(call, ids)
-    return in_outer_rows(ids[0], lookup.run(call))
+    return in_outer_rows(ids[0], run(call))
 
 
 def look_up_each(
@@ -150,13 +162,22 @@ def look_up_each(
     if isinstance(ids, Ragged):
         rows = look_up_each(op, ids.values, table, padding_idx, sparse, by_frequency)
         return ids.with_values(rows)
-    shape = _arguments.table_shape(op, "weight", table)
-    ids = _arguments.checked_ids(op, ids, table)
+    shape = table_shape(op, "weight", table)
+    ids = checked_ids(op, ids, table)
     flat = ids.dim() == 1
-    padding = _arguments.padding_row(op, padding_idx, shape[0])
+    padding = padding_row(op, padding_idx, shape[0])
     spec = Lookup(0, (ids if flat else ids.flatten()).contiguous(), None, None, EACH, padding)
-    out = lookup.run(
-        Call(op, [table.contiguous()], [shape], [spec], [bool(sparse)], 0.0, by_frequency)
+    out = run(
+        LookupCall(
+            op,
+            [table.contiguous()],
+            [shape[0]],
+            [shape[1]],
+            [spec],
+            [bool(sparse)],
+            0.0,
+            by_frequency,
+        )
     )
     return out if flat else out.view(*ids.shape, shape[1])
 
@@ -172,10 +193,19 @@ def look_up_bags(
     sparse: bool,
     by_frequency: bool = False,
 ) -> Any:
-    shape = _arguments.table_shape(op, "weight", table)
+    shape = table_shape(op, "weight", table)
     spec = _bags(op, 0, ids, table, shape[0], mode, weights, padding_idx, max_norm)
-    out = lookup.run(
-        Call(op, [table.contiguous()], [shape], [spec], [bool(sparse)], 0.0, by_frequency)
+    out = run(
+        LookupCall(
+            op,
+            [table.contiguous()],
+            [shape[0]],
+            [shape[1]],
+            [spec],
+            [bool(sparse)],
+            0.0,
+            by_frequency,
+        )
     )
     return in_outer_rows(ids, out)
 
@@ -193,11 +223,11 @@ def _bags(
 ) -> Lookup:
     if isinstance(batch, Ragged):
         inner = innermost(batch)
-        ids, offsets = _arguments.checked_ids(op, inner._values, table), inner._offsets
+        ids, offsets = checked_ids(op, inner._values, table), inner._offsets
         if ids.dim() != 1:
             raise ValueError(f"{op}: the values of ids must have shape [N], got {list(ids.shape)}.")
     else:
-        batch = _arguments.checked_ids(op, batch, table)
+        batch = checked_ids(op, batch, table)
         if batch.dim() != 2:
             raise ValueError(
                 f"{op}: a tensor of ids must have shape [B, L], got {list(batch.shape)}. "
@@ -205,17 +235,17 @@ def _bags(
             )
         ids = batch.flatten()
         offsets = torch.arange(batch.shape[0] + 1, device=ids.device) * batch.shape[1]
-    number = _arguments.mode_number(op, mode)
+    number = mode_number(op, mode)
     if mode in ("max", "min"):
-        _arguments.check_count(op, ids.shape[0], 31)
+        check_count(op, ids.shape[0], 31)
     return Lookup(
         place,
         ids.contiguous(),
         offsets.contiguous(),
-        None if weights is None else _arguments.flat_weights(op, weights, batch, number, table),
+        None if weights is None else flat_weights(op, weights, batch, number, table),
         number,
-        _arguments.padding_row(op, padding_idx, rows),
-        _arguments.norm_limit(op, max_norm),
+        padding_row(op, padding_idx, rows),
+        norm_limit(op, max_norm),
     )
 
 
@@ -230,17 +260,20 @@ def _for_each(name: str, option: Any, count: int) -> Sequence[Any]:
     return option
 
 
-def _add_table(op: str, call: Call, table: Tensor, shape: tuple[int, int], sparse: bool) -> None:
+def _add_table(
+    op: str, call: LookupCall, table: Tensor, shape: tuple[int, int], sparse: bool
+) -> None:
     if call.tables and (first := call.tables[0]) is not None:
         check_same_device(op, "the table", table, "the first table", first)
         if table.dtype != first.dtype:
             raise TypeError(f"{op}: the table is {table.dtype} but the first is {first.dtype}.")
     call.tables.append(table.contiguous())
-    call.shapes.append(shape)
+    call.rows.append(shape[0])
+    call.widths.append(shape[1])
     call.sparse.append(sparse)
 
 
-def _check_same_bags(call: Call, ids: Sequence[Batch]) -> None:
+def _check_same_bags(call: LookupCall, ids: Sequence[Batch]) -> None:
     bags, outer = result_shape(call)[0], _outer_levels(ids[0])
     for place in range(1, len(ids)):
         levels, offsets = _outer_levels(ids[place]), call.lookups[place].offsets

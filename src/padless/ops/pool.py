@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from padless._core.checks import check_fill, check_floats, check_number
-from padless.ops import lookup
-from padless.ops.lookup import _arguments
-from padless.ops.lookup._call import SQRTN, Call, Lookup, Mode
 from padless.ops.segments import row_ids
+from padless.ops.tables import (
+    SQRTN,
+    Lookup,
+    LookupCall,
+    Mode,
+    check_count,
+    flat_weights,
+    mode_number,
+    run,
+)
 from padless.ragged import Ragged, in_outer_rows, innermost
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -45,12 +52,12 @@ def pool(
             f"pool: x must be a Ragged, got {type(x).__name__}. "
             "Ragged.from_padded(x, lengths) makes one from a padded tensor."
         )
-    number = _arguments.mode_number("pool", mode)
+    number = mode_number("pool", mode)
     check_number("pool", "empty", empty)
     inner = innermost(x)
     values = inner.values
     if weights is not None:
-        weights = _arguments.flat_weights("pool", weights, x, number, values)
+        weights = flat_weights("pool", weights, x, number, values)
     if values.dtype in _INTEGERS and number > SQRTN:
         return in_outer_rows(x, _pick_integers(inner, mode, empty))
     if not values.is_floating_point():
@@ -62,11 +69,13 @@ def pool(
 
     total, *item = values.shape
     if mode in ("max", "min"):
-        _arguments.check_count("pool", total, 31)
+        check_count("pool", total, 31)
     shape = (total, math.prod(item))
     table = values if len(item) == 1 else values.reshape(shape)
     spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)
-    out = lookup.run(Call("pool", [table.contiguous()], [shape], [spec], [False], float(empty)))
+    out = run(
+        LookupCall("pool", [table.contiguous()], [total], [shape[1]], [spec], [False], float(empty))
+    )
     return in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
 
 

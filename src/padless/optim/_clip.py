@@ -3,8 +3,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from padless.ops.lookup import sum_by_id
-from padless.ops.lookup._ops import sparse_rows
+from padless._torch import sparse_rows
+from padless.ops.tables import sum_by_id
 from padless.optim._in_backward import stepper_of
 
 

@@ -12,11 +12,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from padless.ops._dispatch import kernels
-from padless.ops.lookup import _cpu
-from padless.ops.lookup._owners import Handover, owners
-from padless.ops.update import mark_written
-from padless.ops.update._rules import state_names
+from padless._backend import backend_of
+from padless.ops.tables import Handover, kernels_for, mark_written, owners, state_names
 from padless.optim._plan import Plan
 
 
@@ -116,10 +113,10 @@ class _Pass:
                 plans[table] = fresh.get(plan) or fresh.setdefault(plan, plan.afresh())
             for plan in fresh.values():
                 plan.read_rule()
-            for call, grad, winners, tables in self.handovers[1:]:
+            for call, grad, argmax, tables in self.handovers[1:]:
                 # With no targets, this only checks the ids. A GPU heeds its forward pass's checks.
-                if kernels("padless.ops.lookup", grad) is _cpu:
-                    _cpu.update_tables(call, grad, winners, [None] * len(tables))
+                if backend_of(grad) != "triton":
+                    kernels_for(grad).update_tables(call, grad, argmax, [None] * len(tables))
             for handover in self.handovers:
                 _update_tables(handover, steppers, plans)
             for table in self.with_gradients:
@@ -151,7 +148,7 @@ class _Pass:
 def _update_tables(
     handover: Handover, steppers: dict[Tensor, Stepper], plans: dict[Tensor, Plan]
 ) -> None:
-    call, grad, winners, tables = handover
+    call, grad, argmax, tables = handover
     changes = []
     for place, table in enumerate(tables):
         if table is not None:
@@ -160,7 +157,7 @@ def _update_tables(
             )
         changes.append(None if table is None else plans[table].change(table, True))
     targets = [change and change.target for change in changes]
-    kernels("padless.ops.lookup", grad).update_tables(call, grad, winners, targets)
+    kernels_for(grad).update_tables(call, grad, argmax, targets)
     mark_written([target for target in targets if target])
     for change in filter(None, changes):
         change.commit()

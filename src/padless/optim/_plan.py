@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from padless._backend import backend_for
-from padless.ops.lookup._reference import check_ids
-from padless.ops.update import _rules, apply_updates
-from padless.ops.update._rules import NextStep, Rule, Step, Target, Update
+from padless.ops.tables import NextStep, Rule, Step, Target, Update, apply_updates, check_ids
+from padless.ops.tables import rules as _rules
 
 
 class Change(NamedTuple):

@@ -13,11 +13,11 @@ from padless.compat.paddle._arguments import table_dtype, table_size
 from padless.compat.paddle._scope import ParamAttr, global_scope, next_name, watch_backward
 from padless.ops.dropout_add import Batch, Mode, check_options, dropout_add
 from padless.ops.embedding import embedding_bags, look_up_bags
-from padless.ops.lookup import _call
 from padless.ops.pool import pool
+from padless.ops.tables import Mode as PoolMode
 from padless.ragged import Ragged
 
-_POOL_MODES: dict[str, _call.Mode] = {
+_POOL_MODES: dict[str, PoolMode] = {
     "sum": "sum",
     "average": "mean",
     "sqrt": "sqrtn",

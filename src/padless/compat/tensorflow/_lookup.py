@@ -11,7 +11,7 @@ from padless._core.checks import check_choice, check_same_device
 from padless.compat.tensorflow import _arguments
 from padless.compat.tensorflow._arguments import Array
 from padless.ops.embedding import look_up_bags
-from padless.ops.lookup._arguments import checked_ids
+from padless.ops.tables import checked_ids
 from padless.ragged import Ragged, in_outer_rows, innermost, with_same_rows
 
 _OP = "safe_embedding_lookup_sparse"

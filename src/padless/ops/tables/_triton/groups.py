@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.launch import INTERPRETED, ceil_div
 from padless._core.gpu.plans import Plan
-from padless.ops._gpu.rules import Form
-from padless.ops.lookup._call import EACH
-from padless.ops.lookup._triton import uses
-from padless.ops.lookup._triton.runs import (
+from padless.ops.tables._call import EACH
+from padless.ops.tables._triton import uses
+from padless.ops.tables._triton.rules import Form
+from padless.ops.tables._triton.runs import (
     DENSE,
     SPARSE,
     UPDATE,
@@ -21,13 +22,12 @@ from padless.ops.lookup._triton.runs import (
     sum_pieces,
     sum_runs,
 )
-from padless.ops.lookup._triton.specs import (
+from padless.ops.tables._triton.specs import (
     Spec,
     add_specs,
     any_clips,
     any_extremes,
     vector_for,
-    wide_dtype,
 )
 
 TILES_IN_A_PIECE = 2 if INTERPRETED else 8
@@ -42,12 +42,12 @@ class Groups:
         plan: Plan,
         tables: Sequence[Sequence[Spec]],
         grad: Tensor,
-        winners: Tensor | None = None,
+        argmax: Tensor | None = None,
         by_frequency: bool = False,
     ) -> None:
         self._specs = specs = [spec for table in tables for spec in table]
         self._grad, self._by_frequency = grad, by_frequency
-        self._winners = winners if any_extremes(specs) else None
+        self._argmax = argmax if any_extremes(specs) else None
         self._vector = vector_for(specs, grad)
         self._widths = [table[0].width for table in tables]
         longest = max([spec.total for spec in specs])
@@ -84,15 +84,15 @@ class Groups:
     def prepare(self, words: Tensor, faults: Tensor) -> None:
         """Check the ids and offsets, and put the uses in order."""
         specs, grad, total = self._specs, self._grad, self._total
-        bags, wide = grad.shape[0], wide_dtype(grad)
+        bags, wide = grad.shape[0], wide_dtype(grad.dtype)
         keys = grad.new_empty(total, dtype=torch.int32 if self._keys < 2**31 else torch.int64)
         terms = (
             grad.new_empty(total, dtype=torch.int64),
             grad.new_empty(total, dtype=wide),
-            None if self._winners is None else grad.new_empty(total, dtype=torch.int32),
+            None if self._argmax is None else grad.new_empty(total, dtype=torch.int32),
             grad.new_empty(total, dtype=wide) if any_clips(specs) else None,
             grad,
-            self._winners,
+            self._argmax,
         )
         uses.list_uses(
             (self._use_jobs.programs,),
@@ -146,7 +146,7 @@ class Groups:
         sink: int,
         form: Form | None = None,
     ) -> None:
-        partials = self._grad.new_empty(self._partials, dtype=wide_dtype(self._grad))
+        partials = self._grad.new_empty(self._partials, dtype=wide_dtype(self._grad.dtype))
         tensors = (*self._terms, partials, self._words)
         shape = (self._tile, self._piece, self._block, self._vector)
         tables = (self._tables_at, len(self._tiles))

@@ -13,9 +13,9 @@ from padless._core.gpu.faults import check_ids, load_spans
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
 from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
 from padless._core.gpu.plans import Plan, columns_of, job_of, multiple, vector_size
-from padless.ops.lookup import _call
-from padless.ops.lookup._triton.bags import summarize_bags
-from padless.ops.lookup._triton.specs import (
+from padless.ops.tables import _call
+from padless.ops.tables._triton.bags import summarize_bags
+from padless.ops.tables._triton.specs import (
     EACH,
     FIRST,
     LAST,
@@ -100,25 +100,25 @@ def _gather_rows(
     tl.store(OUT + to, values, (at < total)[:, None] & (columns < width))
 
 
-def spread_gradient(spec: Spec, grad: Tensor, winners: Tensor | None, out: Tensor) -> None:
+def pool_gradient(spec: Spec, grad: Tensor, argmax: Tensor | None, out: Tensor) -> None:
     """Write the gradient of `pool`, where each row is used once."""
     bags = grad.shape[0]
     rows, block = tile_for(spec.width, spec.total)
     blocks = ceil_div(spec.width, block)
     plan = Plan()
     add_specs(plan, [spec])
-    _spread_gradient(
+    _pool_gradient(
         (ceil_div(spec.total, rows) * blocks,),
-        *(out, grad, winners, summary_if_needed([spec], bags, grad), plan.upload(grad)),
+        *(out, grad, argmax, summary_if_needed([spec], bags, grad), plan.upload(grad)),
         *(bags, blocks, rows, block, vector_size(grad.element_size(), [spec.width], [])),
     )
 
 
 @kernel(unaligned=["PLAN"])
-def _spread_gradient(
+def _pool_gradient(
     OUT,
     GRAD,
-    WINNERS,
+    ARGMAX,
     SUMMARY,
     PLAN,
     bags: tl.int64,
@@ -134,7 +134,7 @@ def _spread_gradient(
     used, source, scale, place = shares(
         spec, SUMMARY, at, inside, bags, wide_type(GRAD.dtype.element_ty)
     )
-    values = load_gradients(GRAD, WINNERS, source, place, used, columns, spec.width)
+    values = load_gradients(GRAD, ARGMAX, source, place, used, columns, spec.width)
     mask = inside[:, None] & (columns < spec.width)
     store(OUT + at[:, None] * spec.width + columns, values * scale[:, None], mask)
 
@@ -147,7 +147,7 @@ def list_uses(
     PLACES,
     PULLS,
     GRAD,
-    WINNERS,
+    ARGMAX,
     SUMMARY,
     FAULTS,
     PLAN,
@@ -182,7 +182,7 @@ def list_uses(
     if PULLS is not None:
         pull = tl.zeros((SIZE,), wide)
         if spec.max_norm >= 0:
-            dot, squares = row_products(spec, GRAD, WINNERS, ids, source, place, used, BLOCK)
+            dot, squares = row_products(spec, GRAD, ARGMAX, ids, source, place, used, BLOCK)
             clip = clip_of(spec, squares)
             scale *= clip
             pull = tl.where(clip < 1, scale * divide(dot, squares), 0.0)
@@ -209,9 +209,9 @@ def bag_of(spec, at, mask, bags):
 
 @triton.jit
 def shares(spec, SUMMARY, at, used, bags, wide: tl.constexpr):
-    """Which positions get a gradient, where it starts, its scale, and their places for `winners`.
+    """Which positions get a gradient, where it starts, its scale, and their places for `argmax`.
 
-    The place is -1 in the modes that have no winners.
+    The place is -1 in the modes that have no argmax.
     """
     bag = at
     scale = tl.full(at.shape, 1, wide)
@@ -237,24 +237,24 @@ def shares(spec, SUMMARY, at, used, bags, wide: tl.constexpr):
 
 
 @triton.jit
-def load_gradients(GRAD, WINNERS, source, place, used, columns, width):
-    """The gradient of each use's bag, less the columns that another row of the bag won."""
+def load_gradients(GRAD, ARGMAX, source, place, used, columns, width):
+    """The gradient of each use's bag, in the columns where it is the argmax, if there is one."""
     at, mask = source[:, None] + columns, used[:, None] & (columns < width)
     values = load(GRAD + at, mask)
-    if WINNERS is not None:
-        winners = tl.load(WINNERS + at, mask & (place >= 0)[:, None], -1)
-        values = tl.where(winners == place[:, None], values, 0.0)
+    if ARGMAX is not None:
+        argmax = tl.load(ARGMAX + at, mask & (place >= 0)[:, None], -1)
+        values = tl.where(argmax == place[:, None], values, 0.0)
     return values
 
 
 @triton.jit
-def row_products(spec, GRAD, WINNERS, ids, source, place, used, BLOCK: tl.constexpr):
+def row_products(spec, GRAD, ARGMAX, ids, source, place, used, BLOCK: tl.constexpr):
     """The dot products of each use's row with its gradient, and with itself."""
     dots = tl.zeros((ids.shape[0], BLOCK), wide_type(GRAD.dtype.element_ty))
     squares = tl.zeros_like(dots)
     for block in range(tl.cdiv(spec.width, BLOCK).to(tl.int32)):
         columns = columns_of(block, BLOCK)
         rows = load_rows(spec, ids, used, columns)
-        dots += rows * load_gradients(GRAD, WINNERS, source, place, used, columns, spec.width)
+        dots += rows * load_gradients(GRAD, ARGMAX, source, place, used, columns, spec.width)
         squares += rows * rows
     return tl.sum(dots, 1), tl.sum(squares, 1)

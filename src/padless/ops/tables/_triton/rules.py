@@ -1,4 +1,4 @@
-"""The optimizers' rules, for the kernels that apply them. `ops/update/_reference.py` defines them.
+"""The optimizers' rules, for the kernels that apply them. See `_update_reference.py`.
 
 A target is a parameter, its state and the numbers of a step, as words in a plan. `begin_step` runs
 between the kernels that check ids and those that update. It refuses the step if any kernel has met
@@ -17,11 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from padless._core import late_errors
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import divide, load, only_if, root, store
 from padless._core.gpu.plans import Plan, address, pointer, real, vector_size
-from padless.ops.update import _rules
-from padless.ops.update._rules import NextStep, Target
+from padless.ops.tables import _rules
+from padless.ops.tables._rules import NextStep, Target
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = map(
     tl.constexpr, (_rules.SGD, _rules.ADAGRAD, _rules.ROWWISE_ADAGRAD, _rules.ADAM)
@@ -30,8 +31,12 @@ SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = map(
 # A target's words. The last six are for `begin_step`.
 _LAYOUT = struct.Struct("9q15d")
 PARAM, STATE, COUNT, RATE, NUMBER, NESTEROV, REFUSED = map(tl.constexpr, (0, 1, 4, 5, 6, 7, 8))
-LR, SIGN, DECAY, SHRINK, KEEP1, TAKE1, KEEP2, TAKE2, EPS = map(tl.constexpr, range(9, 18))
-FIRST_TAKE1, LR_DECAY, DECOUPLED, BETA1, BETA2, EPS_BETA = map(tl.constexpr, range(18, 24))
+LR, SIGN, DECAY, SHRINK, BETA1, ONE_MINUS_BETA1, BETA2, ONE_MINUS_BETA2, EPS = map(
+    tl.constexpr, range(9, 18)
+)
+FIRST_ONE_MINUS_BETA1, LR_DECAY, DECOUPLED, BIAS_BETA1, BIAS_BETA2, EPS_BETA = map(
+    tl.constexpr, range(18, 24)
+)
 TARGET_WORDS = tl.constexpr(24)
 
 
@@ -77,7 +82,7 @@ def form_of(targets: Sequence[Target]) -> Form:
 
 def _pack(op: str, target: Target) -> bytes:
     step, param, state, rows, width = target
-    wide = torch.float64 if param.dtype == torch.float64 else torch.float32
+    wide = wide_dtype(param.dtype)
     size = rows if step.kind == _rules.ROWWISE_ADAGRAD else rows * width
     for tensor in state:
         if tensor.dtype != wide or tensor.numel() != size or tensor.device != param.device:
@@ -88,17 +93,19 @@ def _pack(op: str, target: Target) -> bytes:
             )
     tensors = (param.data_ptr(), *[tensor.data_ptr() for tensor in state], 0, 0, 0)[:4]
     if not isinstance(step, NextStep):
-        numbers = (*step[2:11], step.take1, 0, 0, 0, 0, 0)
+        numbers = (*step[2:11], step.one_minus_beta1, 0, 0, 0, 0, 0)
         return _LAYOUT.pack(*tensors, 0, 0, step.number, step.nesterov, 0, *numbers)
     rule = step.rule
-    adam, (beta1, beta2) = rule.kind == _rules.ADAM, rule.betas
-    keep1, take1 = (beta1, 1 - beta1) if adam else (rule.momentum, 1 - rule.dampening)
+    adam, beta2 = rule.kind == _rules.ADAM, rule.betas[1]
+    beta1 = rule.betas[0] if adam else rule.momentum
+    one_minus_beta1 = 1 - (beta1 if adam else rule.dampening)
     decoupled = rule.weight_decay if rule.decoupled_weight_decay else 0
     return _LAYOUT.pack(
         *(*tensors, address(step.steps), address(step.rate), step.number, rule.nesterov, 0),
         *(rule.lr, -1 if rule.maximize else 1, rule.weight_decay - decoupled, 1),
-        *(keep1, take1, beta2, 1 - beta2, rule.eps, take1 if adam else 1, rule.lr_decay),
-        *(decoupled, beta1, beta2, 0 if step.sparse else beta2),
+        *(beta1, one_minus_beta1, beta2, 1 - beta2, rule.eps),
+        *(one_minus_beta1 if adam else 1, rule.lr_decay),
+        *(decoupled, *rule.betas, 0 if step.sparse else beta2),
     )
 
 
@@ -130,9 +137,11 @@ def _begin_step(
         lr = real(WORDS + LR) * tl.load(rate.to(tl.pointer_type(tl.float64)), rate != 0, 1.0)
         shrink = real(WORDS + SHRINK) - lr * real(WORDS + DECOUPLED)
         lr /= 1 + (number - 1) * real(WORDS + LR_DECAY)
-        lr *= root(_unbias(WORDS + BETA2, number)) / _unbias(WORDS + BETA1, number)
+        lr *= root(_unbias(WORDS + BIAS_BETA2, number)) / _unbias(WORDS + BIAS_BETA1, number)
         eps = real(WORDS + EPS) * root(_unbias(WORDS + EPS_BETA, number))
-        take1 = tl.where(number > 1, real(WORDS + TAKE1), real(WORDS + FIRST_TAKE1))
+        one_minus_beta1 = tl.where(
+            number > 1, real(WORDS + ONE_MINUS_BETA1), real(WORDS + FIRST_ONE_MINUS_BETA1)
+        )
         tl.debug_barrier()
         tl.store(STEPS, number, only_if(refused == 0, inside & (count != 0)))
         tl.store(WORDS + REFUSED, refused, inside)
@@ -140,7 +149,7 @@ def _begin_step(
         tl.store(REALS + LR, lr, inside)
         tl.store(REALS + SHRINK, shrink, inside)
         tl.store(REALS + EPS, eps, inside)
-        tl.store(REALS + TAKE1, take1, inside)
+        tl.store(REALS + ONE_MINUS_BETA1, one_minus_beta1, inside)
 
 
 @triton.jit
@@ -205,7 +214,7 @@ def update_tile(
     FIRST = pointer(tl.load(TARGET + STATE), wide, VECTOR) + at
     SECOND = pointer(tl.load(TARGET + STATE + 1), wide, VECTOR) + at
     THIRD = pointer(tl.load(TARGET + STATE + 2), wide, VECTOR) + at
-    keep1, eps = real(TARGET + KEEP1).to(wide), real(TARGET + EPS).to(wide)
+    beta1, eps = real(TARGET + BETA1).to(wide), real(TARGET + EPS).to(wide)
     old = load(PARAMS, mask)
     grad = _with_decay(TARGET, grad, old)
 
@@ -218,18 +227,18 @@ def update_tile(
         first = load(FIRST, mask) + grad * grad
         direction = _over_root(grad, first, eps)
     elif STATES > 0:
-        first = keep1 * load(FIRST, mask) + real(TARGET + TAKE1).to(wide) * grad
-        direction = tl.where(tl.load(TARGET + NESTEROV) != 0, grad + keep1 * first, first)
+        first = beta1 * load(FIRST, mask) + real(TARGET + ONE_MINUS_BETA1).to(wide) * grad
+        direction = tl.where(tl.load(TARGET + NESTEROV) != 0, grad + beta1 * first, first)
     if KIND == ADAM:
-        second = real(TARGET + KEEP2).to(wide) * load(SECOND, mask)
-        second += real(TARGET + TAKE2).to(wide) * grad * grad
+        second = real(TARGET + BETA2).to(wide) * load(SECOND, mask)
+        second += real(TARGET + ONE_MINUS_BETA2).to(wide) * grad * grad
         third = second
         if STATES == 3:
             third = tl.maximum(load(THIRD, mask), second, propagate_nan=tl.PropagateNan.ALL)
         direction = _over_root(first, third, eps)
     new = real(TARGET + SHRINK).to(wide) * old - real(TARGET + LR).to(wide) * direction
     if dtype.primitive_bitwidth == 16:
-        new = _dither(new, keys, columns, tl.load(TARGET + NUMBER), dtype)
+        new = _round_stochastically(new, keys, columns, tl.load(TARGET + NUMBER), dtype)
 
     tl.debug_barrier()  # where a tile is smaller than its program, several threads read an element
     store(PARAMS, new, mask)
@@ -248,7 +257,7 @@ def _over_root(x, square, eps):
 
 
 @triton.jit
-def _dither(values, keys, columns, number, dtype: tl.constexpr):
+def _round_stochastically(values, keys, columns, number, dtype: tl.constexpr):
     lost: tl.constexpr = 16 if dtype == tl.bfloat16 else 13
     start = (keys * 0xC13FA9A9 + number * 0x9E3779B9).to(tl.uint32)
     noise = start[:, None] + (columns * 0x91E10DA5).to(tl.uint32)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from padless._core.checks import check_same_device
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.faults import check_ids, fault_record
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel
 from padless._core.gpu.numbers import load, only_if, wide_type
@@ -24,7 +25,10 @@ from padless._core.gpu.plans import (
     pointer,
     vector_size,
 )
-from padless.ops._gpu.rules import (
+from padless.ops.tables import _rules
+from padless.ops.tables._rules import Update
+from padless.ops.tables._triton.groups import Groups
+from padless.ops.tables._triton.rules import (
     ROWWISE_ADAGRAD,
     TARGET_WORDS,
     Form,
@@ -35,11 +39,8 @@ from padless.ops._gpu.rules import (
     squares_of,
     update_tile,
 )
-from padless.ops.lookup._triton.groups import Groups
-from padless.ops.lookup._triton.specs import spec_of_rows
-from padless.ops.lookup._triton.uses import tile_for
-from padless.ops.update import _rules
-from padless.ops.update._rules import Update
+from padless.ops.tables._triton.specs import spec_of_rows
+from padless.ops.tables._triton.uses import tile_for
 
 # 8 elements for each of 128 threads, which leaves registers for Adam's four tensors.
 _BLOCK = 2**16 if INTERPRETED else 1024
@@ -75,7 +76,7 @@ def _likeness(op: str, update: Update) -> tuple[Any, ...]:
     """What the updates of one launch share. Kernels get bare addresses, so this checks sizes."""
     (step, param, state, count, width), rows, grad, keys, _ = update
     count = count if rows is None else rows.shape[0]
-    wide = torch.promote_types(param.dtype, torch.float32)
+    wide = wide_dtype(param.dtype)
     if grad.numel() != count * width or grad.dtype not in (param.dtype, wide):
         raise ValueError(
             f"{op}: the gradient must be {count * width} elements of {param.dtype} or {wide}, "
@@ -179,9 +180,9 @@ def _update_distinct(
     width = multiple(tl.load(UPDATE + 5), VECTOR)
     blocks = tl.cdiv(width, BLOCK).to(tl.int32)
     # A row-wise rule needs whole rows in one program. The others take one block each.
-    spread = 1 if KIND == ROWWISE_ADAGRAD else blocks
-    first = number.to(tl.int32) % spread
-    at = (number.to(tl.int32) // spread).to(tl.int64) * TILE + tl.arange(0, TILE)
+    programs_per_row = 1 if KIND == ROWWISE_ADAGRAD else blocks
+    first = number.to(tl.int32) % programs_per_row
+    at = (number.to(tl.int32) // programs_per_row).to(tl.int64) * TILE + tl.arange(0, TILE)
     live = at < tl.load(UPDATE + 3)
     rows = _load_or(UPDATE + 1, at, live, at)
     keys = _load_or(UPDATE + 2, at, live, rows)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from padless._core.checks import check_choice, check_floats, check_number, check_same_device
-from padless.ops.lookup._call import MODES, SQRTN, UNSET
+from padless._core.dtypes import wide_dtype
+from padless.ops.tables._call import MODES, SQRTN, UNSET
 from padless.ragged import Ragged, with_same_rows
 
 
@@ -40,7 +41,7 @@ def checked_ids(op: str, ids: object, table: Tensor) -> Tensor:
 
 
 def check_count(op: str, count: int, bits: int) -> None:
-    """The kernels number a table's ids in 32 bits, and the winners of a max or min in 31."""
+    """The kernels number a table's ids in 32 bits, and the argmax of a max or min in 31."""
     if not torch.compiler.is_compiling() and count >= 1 << bits:
         raise ValueError(
             f"{op}: got {count} ids or items, but this takes fewer than 2^{bits} in a call. "
@@ -94,4 +95,4 @@ def flat_weights(
             f"got {list(flat.shape)}."
         )
     check_same_device(op, "weights", flat, "what they weigh", table)
-    return flat.flatten().to(torch.promote_types(table.dtype, torch.float32)).contiguous()
+    return flat.flatten().to(wide_dtype(table.dtype)).contiguous()

@@ -5,20 +5,32 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from padless.ops._dispatch import kernels, wants_reference
-from padless.ops.update import _reference
-from padless.ops.update._rules import (
+from padless.ops.tables import _reference, _update_reference
+from padless.ops.tables._route import kernels_for, wants_reference
+from padless.ops.tables._rules import (
     Rule,
     Target,
     Update,
-    make_rule,
     make_step,
     make_target,
     new_state,
     state_names,
 )
 
-__all__ = ["Rule", "apply_updates", "initial_state", "make_rule", "update_rows"]
+
+def sum_by_id(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each distinct id once, ascending, and the sum of its rows of `values`. Not differentiable.
+
+    Args:
+        ids: `[N]` int32 or int64, of any value. Memory follows `N` alone.
+        values: `[N, D]` floating point.
+
+    Returns:
+        `[U]` int64 ids, and `[U, D]` sums in float32, or float64 for float64 values.
+    """
+    if wants_reference(values):
+        return _reference.sum_by_id(ids, values.detach())
+    return kernels_for(values).sum_by_id(ids.contiguous(), values.contiguous())
 
 
 def initial_state(rule: Rule, table: Tensor) -> dict[str, Tensor]:
@@ -44,11 +56,12 @@ def update_rows(
         table: `[V, D]`.
         state: From `initial_state`.
         rows: `[U]` distinct int64 rows, in any order.
-        grad: `[U, D]`, in the dtype of the table or of the state. `lookup.sum_by_id` makes these.
+        grad: `[U, D]`, in the dtype of the table or of the state. `sum_by_id` makes these.
         keys: `[U]` int64 that seed the rounding of a 16-bit table, where a row's place is not what
             identifies it.
 
     Example:
+        >>> from padless.ops.tables import make_rule
         >>> rule, table = make_rule("demo", "adagrad", lr=1.0), torch.full((2, 1), 10.0)
         >>> state = initial_state(rule, table)
         >>> update_rows(rule, 1, table, state, torch.tensor([1]), torch.tensor([[2.0]]))
@@ -75,7 +88,7 @@ def apply_updates(op: str, updates: Sequence[Update]) -> None:
         by_device.setdefault(grad.device, []).append(update)
     for batch in by_device.values():
         first = batch[0].grad
-        (_reference if wants_reference(first) else kernels(__name__, first)).update(op, batch)
+        (_update_reference if wants_reference(first) else kernels_for(first)).update(op, batch)
     for original, copy in copies:
         original.detach().copy_(copy)
     mark_written([update.target for update in updates])

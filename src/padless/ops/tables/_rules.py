@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from padless._core.checks import check_choice
+from padless._core.dtypes import wide_dtype
 from padless._core.memory import prefer_huge_pages
 
 # csrc/tables/update.cpp numbers these in the same way.
@@ -48,9 +49,10 @@ class Rule(NamedTuple):
 class Step(NamedTuple):
     """One step of a rule, with all that is the same for every element worked out.
 
-    With `g = sign * grad + decay * param`, the state `(first, second)` becomes
-    `keep1 * first + take1 * g` and `keep2 * second + take2 * g**2` where the rule has such terms,
-    and the parameter becomes `shrink * param - lr * direction`. `_reference.py` has the directions.
+    With `g = sign * grad + decay * param`, the moments become `beta1 * first + one_minus_beta1 * g`
+    and `beta2 * second + one_minus_beta2 * g**2` where the rule has them, and the parameter becomes
+    `shrink * param - lr * direction`. `_update_reference.py` has the directions. In SGD `beta1` is
+    the momentum, and `one_minus_beta1` stands for `1 - dampening`.
     """
 
     kind: int
@@ -59,10 +61,10 @@ class Step(NamedTuple):
     sign: float
     decay: float
     shrink: float
-    keep1: float
-    take1: float
-    keep2: float
-    take2: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
     eps: float
     nesterov: bool
 
@@ -160,7 +162,7 @@ def state_shape(rule: Rule, param: Tensor) -> torch.Size:
 
 def new_state(rule: Rule, param: Tensor) -> Tensor:
     """Any one of the rule's state tensors, as it is before the first step."""
-    dtype = torch.promote_types(param.dtype, torch.float32)
+    dtype = wide_dtype(param.dtype)
     state = torch.empty(state_shape(rule, param), dtype=dtype, device=param.device)
     return prefer_huge_pages(state).fill_(rule.initial_accumulator_value)
 
@@ -168,11 +170,12 @@ def new_state(rule: Rule, param: Tensor) -> Tensor:
 def make_step(rule: Rule, number: int, sparse: bool) -> Step:
     """The `number`th step of a rule, counted from 1."""
     lr, eps = rule.lr / (1 + (number - 1) * rule.lr_decay), rule.eps
-    keep1, take1, keep2 = rule.momentum, 1 - rule.dampening if number > 1 else 1.0, 0.0
+    beta1, beta2 = rule.momentum, 0.0
+    one_minus_beta1 = 1 - rule.dampening if number > 1 else 1.0
     if rule.kind == ADAM:
-        keep1, keep2 = rule.betas
-        take1, correction = 1 - keep1, math.sqrt(1 - keep2**number)
-        lr *= correction / (1 - keep1**number)
+        beta1, beta2 = rule.betas
+        one_minus_beta1, correction = 1 - beta1, math.sqrt(1 - beta2**number)
+        lr *= correction / (1 - beta1**number)
         eps *= 1 if sparse else correction  # torch's SparseAdam and Adam differ in this alone
     decay, shrink = rule.weight_decay, 1.0
     if rule.decoupled_weight_decay:
@@ -185,10 +188,10 @@ def make_step(rule: Rule, number: int, sparse: bool) -> Step:
         sign,
         decay,
         shrink,
-        keep1,
-        take1,
-        keep2,
-        1 - keep2,
+        beta1,
+        one_minus_beta1,
+        beta2,
+        1 - beta2,
         eps,
         rule.nesterov,
     )

@@ -13,10 +13,10 @@ from torch import Tensor
 from padless._core.gpu.launch import ceil_div, kernel
 from padless._core.gpu.numbers import divide, only_if
 from padless._core.gpu.plans import Plan, job_of
-from padless.ops.lookup._call import SUM, UNSET
-from padless.ops.lookup._triton import uses
-from padless.ops.lookup._triton.bags import reduce_bags
-from padless.ops.lookup._triton.specs import (
+from padless.ops.tables._call import SUM, UNSET
+from padless.ops.tables._triton import uses
+from padless.ops.tables._triton.bags import reduce_bags
+from padless.ops.tables._triton.specs import (
     MEAN,
     SQRTN,
     Spec,
@@ -29,7 +29,7 @@ from padless.ops.lookup._triton.specs import (
     load_weights,
     vector_for,
 )
-from padless.ops.lookup._triton.uses import bag_of, row_products
+from padless.ops.tables._triton.uses import bag_of, row_products
 
 
 def write_weight_gradients(specs: Sequence[Spec], grad: Tensor, outs: Sequence[Tensor]) -> None:

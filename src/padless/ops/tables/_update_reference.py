@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from padless.ops.lookup._reference import check_ids, sum_by_id
-from padless.ops.update._rules import (
+from padless._core.dtypes import wide_dtype
+from padless.ops.tables._reference import check_ids, sum_by_id
+from padless.ops.tables._rules import (
     ADAGRAD,
     ADAM,
     ROWWISE_ADAGRAD,
@@ -31,7 +32,7 @@ def _update(update: Update) -> None:
         step = _take(step)
     if param.numel() == 0:
         return
-    grad = grad.reshape(-1, width).to(torch.promote_types(param.dtype, torch.float32))
+    grad = grad.reshape(-1, width).to(wide_dtype(param.dtype))
     if rows is not None and not distinct:
         rows, grad = sum_by_id(rows, grad)
     if rows is None:
@@ -43,7 +44,7 @@ def _update(update: Update) -> None:
     direction, new_state = _direction(step, grad, [tensor[rows] for tensor in state])
     new = step.shrink * old - step.lr * direction
     if param.element_size() == 2:
-        new = _dither(new, rows if keys is None else keys, step.number, param.dtype)
+        new = _round_stochastically(new, rows if keys is None else keys, step.number, param.dtype)
     for tensor, values in zip((table, *state), (new, *new_state), strict=True):
         tensor[rows] = values.to(tensor.dtype)
 
@@ -64,16 +65,16 @@ def _direction(step: Step, grad: Tensor, state: list[Tensor]) -> tuple[Tensor, l
         return grad / (total.sqrt() + step.eps), [total]
     if not state:
         return grad, []
-    first = step.keep1 * state[0] + step.take1 * grad
+    first = step.beta1 * state[0] + step.one_minus_beta1 * grad
     if step.kind != ADAM:
-        return grad + step.keep1 * first if step.nesterov else first, [first]
-    seconds = [step.keep2 * state[1] + step.take2 * grad.square()]
+        return grad + step.beta1 * first if step.nesterov else first, [first]
+    seconds = [step.beta2 * state[1] + step.one_minus_beta2 * grad.square()]
     if len(state) == 3:
         seconds.append(torch.maximum(state[2], seconds[0]))
     return first / (seconds[-1].sqrt() + step.eps), [first, *seconds]
 
 
-def _dither(values: Tensor, keys: Tensor, number: int, dtype: torch.dtype) -> Tensor:
+def _round_stochastically(values: Tensor, keys: Tensor, number: int, dtype: torch.dtype) -> Tensor:
     """Round each float32 up or down to a `dtype`, so that on average nothing is lost.
 
     The threshold moves by the golden ratio each step, which covers [0, 1) more evenly than chance.

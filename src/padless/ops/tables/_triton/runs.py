@@ -14,7 +14,8 @@ import triton.language as tl
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
 from padless._core.gpu.plans import columns_of, job_of, last_at_most, multiple, pointer
-from padless.ops._gpu.rules import (
+from padless.ops.tables._triton.bags import NOWHERE
+from padless.ops.tables._triton.rules import (
     ROWWISE_ADAGRAD,
     TARGET_WORDS,
     accumulate_rows,
@@ -22,8 +23,7 @@ from padless.ops._gpu.rules import (
     squares_of,
     update_tile,
 )
-from padless.ops.lookup._triton.bags import NOWHERE
-from padless.ops.lookup._triton.uses import load_gradients
+from padless.ops.tables._triton.uses import load_gradients
 
 DENSE, SPARSE, UPDATE = map(tl.constexpr, range(3))
 
@@ -56,7 +56,7 @@ class Terms(NamedTuple):
     PLACES: Any
     PULLS: Any
     GRAD: Any
-    WINNERS: Any
+    ARGMAX: Any
 
 
 class Runs(NamedTuple):
@@ -113,9 +113,7 @@ def _load_terms(terms, table, at, rows, used, columns, VECTOR: tl.constexpr):
     else:
         source = multiple(tl.load(terms.SOURCES + use, used, 0), VECTOR)
         place = None if terms.PLACES is None else tl.load(terms.PLACES + use, used, -1)
-        values = load_gradients(
-            terms.GRAD, terms.WINNERS, source, place, used, columns, table.width
-        )
+        values = load_gradients(terms.GRAD, terms.ARGMAX, source, place, used, columns, table.width)
         values *= tl.load(terms.SCALES + use, used, 0.0)[:, None]
     if terms.PULLS is not None:
         pull = tl.load(terms.PULLS + use, used, 0.0)[:, None]
@@ -149,7 +147,7 @@ def sum_pieces(
     PLACES,
     PULLS,
     GRAD,
-    WINNERS,
+    ARGMAX,
     PARTIALS,
     PLAN,
     tables_at: tl.int64,
@@ -160,7 +158,7 @@ def sum_pieces(
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
-    terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, WINNERS)
+    terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, ARGMAX)
     index, number = job_of(PLAN + jobs_at, tables)
     table = _load_table(PLAN + tables_at, index, GRAD.dtype.element_ty, VECTOR)
     start = number * PIECE
@@ -186,7 +184,7 @@ def sum_runs(
     PLACES,
     PULLS,
     GRAD,
-    WINNERS,
+    ARGMAX,
     PARTIALS,
     PLAN,
     LIKE,
@@ -207,7 +205,7 @@ def sum_runs(
     STATES: tl.constexpr,
 ):
     """`LIKE` has the dtype of what is written. `OUTS` says, table by table, where that is."""
-    terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, WINNERS)
+    terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, ARGMAX)
     dtype: tl.constexpr = LIKE.dtype.element_ty
     index, number = job_of(PLAN + jobs_at, tables)
     table = _load_table(PLAN + tables_at, index, GRAD.dtype.element_ty, VECTOR)

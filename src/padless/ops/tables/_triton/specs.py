@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
 from padless._core.gpu.numbers import divide, load, only_if, root
 from padless._core.gpu.plans import Plan, multiple, pointer, real, vector_size
-from padless.ops.lookup import _call
-from padless.ops.lookup._call import UNSET, Call
+from padless.ops.tables import _call
+from padless.ops.tables._call import UNSET, LookupCall
 
 MEAN, SQRTN, MAX, MIN, FIRST, LAST, EACH = map(
     tl.constexpr,
@@ -51,9 +52,9 @@ _LAYOUT = struct.Struct("12qdq")
 WORDS = tl.constexpr(len(Spec._fields))
 
 
-def specs_of(call: Call, results: Tensor) -> list[Spec]:
+def specs_of(call: LookupCall, results: Tensor) -> list[Spec]:
     """The call's lookups, whose `results`, or their gradient, lie side by side."""
-    (bags, stride), device, wide = results.shape, results.get_device(), wide_dtype(results)
+    (bags, stride), device, wide = results.shape, results.get_device(), wide_dtype(results.dtype)
 
     def address(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> int:
         """Kernels get bare addresses, and `.data` may have been replaced since the checks."""
@@ -71,7 +72,7 @@ def specs_of(call: Call, results: Tensor) -> list[Spec]:
     specs: list[Spec] = []
     column = 0
     for table, ids, offsets, weights, mode, padding, max_norm in call.lookups:
-        rows, width = call.shapes[table]
+        rows, width = call.rows[table], call.widths[table]
         total = rows if ids is None else bags if offsets is None else ids.shape[0]
         specs.append(
             Spec(
@@ -117,10 +118,6 @@ def any_clips(specs: Sequence[Spec]) -> bool:
 
 def any_extremes(specs: Sequence[Spec]) -> bool:
     return any(spec.mode in (_call.MAX, _call.MIN) for spec in specs)
-
-
-def wide_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The lookup op on a GPU. `_cpu.py` says what each function does.
+"""Lookups and updates on a GPU. `_cpu.py` says what each function does.
 
 Bad ids and offsets are reported by the forward pass, and again by any pass that sorts them.
 """
@@ -6,25 +6,27 @@ Bad ids and offsets are reported by the forward pass, and again by any pass that
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from padless import _torch
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.faults import fault_record
 from padless._core.gpu.plans import Plan
 from padless._core.late_errors import raise_deferred
-from padless.ops._gpu.rules import Targets, form_of
-from padless.ops.lookup._call import EACH, UNSET, Call
-from padless.ops.lookup._triton import uses
-from padless.ops.lookup._triton.bags import reduce_bags
-from padless.ops.lookup._triton.groups import Groups
-from padless.ops.lookup._triton.specs import Spec, spec_of_rows, specs_of, wide_dtype
-from padless.ops.lookup._triton.weights import write_weight_gradients
-from padless.ops.update._rules import Target
+from padless.ops.tables._call import EACH, UNSET, LookupCall
+from padless.ops.tables._rules import Target
+from padless.ops.tables._triton import uses
+from padless.ops.tables._triton.bags import reduce_bags
+from padless.ops.tables._triton.groups import Groups
+from padless.ops.tables._triton.rules import Targets, form_of
+from padless.ops.tables._triton.specs import Spec, spec_of_rows, specs_of
+from padless.ops.tables._triton.updates import update as update
+from padless.ops.tables._triton.weights import write_weight_gradients
 
 Rows = tuple[Tensor, Tensor]
 
 
-def forward(call: Call, out: Tensor, winners: Tensor | None) -> None:
+def forward(call: LookupCall, out: Tensor, argmax: Tensor | None) -> None:
     faults, pooled = fault_record(call.op, out), []
     for lookup, spec in zip(call.lookups, specs_of(call, out), strict=True):
         if lookup.mode == EACH:
@@ -34,36 +36,36 @@ def forward(call: Call, out: Tensor, winners: Tensor | None) -> None:
         else:
             pooled.append(spec)
     if pooled:
-        reduce_bags(pooled, out.shape[0], out, winners, faults, call.empty)
+        reduce_bags(pooled, out.shape[0], out, argmax, faults, call.empty)
 
 
-def weight_gradients(call: Call, grad: Tensor, outs: Sequence[Tensor | None]) -> None:
+def weight_gradients(call: LookupCall, grad: Tensor, outs: Sequence[Tensor | None]) -> None:
     pairs = zip(specs_of(call, grad), outs, strict=True)
     specs = [spec for spec, out in pairs if out is not None]
     write_weight_gradients(specs, grad, [out for out in outs if out is not None])
 
 
 def dense_gradients(
-    call: Call, grad: Tensor, winners: Tensor | None, outs: Sequence[Tensor | None]
+    call: LookupCall, grad: Tensor, argmax: Tensor | None, outs: Sequence[Tensor | None]
 ) -> None:
     wanted = {place: out for place, out in enumerate(outs) if out is not None}
     if call.lookups[0].ids is None:
-        uses.spread_gradient(specs_of(call, grad)[0], grad, winners, wanted[0])
+        uses.pool_gradient(specs_of(call, grad)[0], grad, argmax, wanted[0])
         return
-    torch._foreach_zero_(list(wanted.values()))
+    _torch.foreach_zero_(list(wanted.values()))
     plan, tables = Plan(), _specs_by_table(call, grad)
     outs_at = plan.add_integers([out.data_ptr() for out in wanted.values()])
-    groups = Groups(plan, [tables[t] for t in wanted], grad, winners, call.by_frequency)
+    groups = Groups(plan, [tables[t] for t in wanted], grad, argmax, call.by_frequency)
     groups.prepare(plan.upload(grad), fault_record(call.op, grad))
     groups.into_dense(outs_at)
 
 
 def sparse_gradients(
-    call: Call, grad: Tensor, winners: Tensor | None, wanted: Sequence[bool]
+    call: LookupCall, grad: Tensor, argmax: Tensor | None, wanted: Sequence[bool]
 ) -> list[Rows]:
     pairs = zip(_specs_by_table(call, grad), wanted, strict=True)
     plan, tables = Plan(), [specs for specs, is_wanted in pairs if is_wanted]
-    groups = Groups(plan, tables, grad, winners, call.by_frequency)
+    groups = Groups(plan, tables, grad, argmax, call.by_frequency)
     groups.prepare(plan.upload(grad), fault_record(call.op, grad))
     rows = groups.into_sparse(grad.dtype)
     raise_deferred()  # the device has caught up, so a bad id need not reach `.grad`
@@ -71,7 +73,7 @@ def sparse_gradients(
 
 
 def update_tables(
-    call: Call, grad: Tensor, winners: Tensor | None, targets: Sequence[Target | None]
+    call: LookupCall, grad: Tensor, argmax: Tensor | None, targets: Sequence[Target | None]
 ) -> None:
     by_rule: dict[tuple[int, int], list[tuple[Target, list[Spec]]]] = {}
     for target, specs in zip(targets, _specs_by_table(call, grad), strict=True):
@@ -88,7 +90,7 @@ def update_tables(
     alike = [[target for target, _ in pairs] for pairs in by_rule.values()]
     steps = Targets(call.op, plan, alike)
     groups = [
-        Groups(plan, [specs for _, specs in pairs], grad, winners, call.by_frequency)
+        Groups(plan, [specs for _, specs in pairs], grad, argmax, call.by_frequency)
         for pairs in by_rule.values()
     ]
     words = plan.upload(grad)
@@ -103,10 +105,10 @@ def sum_by_id(ids: Tensor, values: Tensor) -> Rows:
     plan = Plan()
     groups = Groups(plan, [[spec_of_rows(ids, UNSET, values.shape[1])]], values)
     groups.prepare_any(plan.upload(values), ids)
-    return groups.into_sparse(wide_dtype(values))[0]
+    return groups.into_sparse(wide_dtype(values.dtype))[0]
 
 
-def _specs_by_table(call: Call, grad: Tensor) -> list[list[Spec]]:
+def _specs_by_table(call: LookupCall, grad: Tensor) -> list[list[Spec]]:
     tables: list[list[Spec]] = [[] for _ in call.tables]
     for lookup, spec in zip(call.lookups, specs_of(call, grad), strict=True):
         tables[lookup.table].append(spec)

@@ -6,17 +6,17 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from padless.ops.lookup._call import Call
+from padless import _torch
+from padless.ops.tables._call import LookupCall
 
 
 class Handover(NamedTuple):
     """The arguments of `update_tables`, with the tables to update in place of their targets."""
 
-    call: Call
+    call: LookupCall
     grad: Tensor
-    winners: Tensor | None
+    argmax: Tensor | None
     tables: list[Tensor | None]
 
 
@@ -33,7 +33,7 @@ owners: WeakValueDictionary[int, Owner] = WeakValueDictionary()
 
 
 def hand_over(
-    call: Call, grad: Tensor, winners: Tensor | None, nodes: Sequence[Any], wanted: list[bool]
+    call: LookupCall, grad: Tensor, argmax: Tensor | None, nodes: Sequence[Any], wanted: list[bool]
 ) -> list[bool]:
     """Give owned tables to an owner, and return which gradients are still wanted.
 
@@ -50,15 +50,14 @@ def hand_over(
         else:
             tables.append(None)
     if receiver:
-        receiver.receive(Handover(call, grad.contiguous(), winners, tables))
+        receiver.receive(Handover(call, grad.contiguous(), argmax, tables))
     return wanted
 
 
-def refuse_data_parallel(call: Call) -> None:
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is None or not torch.is_grad_enabled():
+def refuse_data_parallel(call: LookupCall) -> None:
+    if not torch.is_grad_enabled():
         return
-    shared = {id(parameter) for parameter in wrapper._module_parameters}
+    shared = {id(parameter) for parameter in _torch.ddp_parameters()}
     for table, sparse in zip(call.tables, call.sparse, strict=True):
         if sparse and id(table) in owners and id(table) in shared:
             raise RuntimeError(
@@ -71,6 +70,6 @@ def refuse_data_parallel(call: Call) -> None:
 def _accumulates(node: Any) -> bool:
     """Whether this backward pass would write a leaf's `.grad`. `torch.autograd.grad` does not."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return _torch.will_execute_node(node)
     except RuntimeError:  # which is how it answers for the inputs of torch.autograd.grad
         return False

@@ -44,40 +44,58 @@ class Lookup(NamedTuple):
     max_norm: float = UNSET
 
 
-class Call(NamedTuple):
+class LookupCall(NamedTuple):
     """Lookups with equally many bags, whose results lie side by side in one `[B, width]` tensor.
 
     Attributes:
         op: The public name to put in errors.
         tables: Distinct tables of one dtype. In the backward pass a table is None unless one of
             its lookups has a `max_norm`, or weights that need a gradient.
-        shapes: Each table's rows and width.
+        rows: Each table's number of rows.
+        widths: Each table's number of columns.
         lookups: One or more for each table.
         sparse: Whether each table's gradient is sparse.
         empty: The result for a bag with no rows.
         by_frequency: Whether a row's gradient is divided by the number of times it was used.
+        for_backward: Whether autograd records the call. `define_op` sets it.
     """
 
     op: str
     tables: list[Tensor | None]
-    shapes: list[tuple[int, int]]
+    rows: list[int]
+    widths: list[int]
     lookups: list[Lookup]
     sparse: list[bool]
     empty: float = 0.0
     by_frequency: bool = False
+    for_backward: bool = False
 
 
-def result_shape(call: Call) -> tuple[int, int]:
+class Pooled(NamedTuple):
+    """What a call gives.
+
+    Attributes:
+        out: `[B, width]`.
+        argmax: `[B, width]` int32, if the backward pass needs it. In the columns of max and min
+            lookups it has the place in its bag, padding counted, of the row that each result came
+            from, or -1 for an empty bag.
+    """
+
+    out: Tensor
+    argmax: Tensor | None
+
+
+def result_shape(call: LookupCall) -> tuple[int, int]:
     _, ids, offsets = call.lookups[0][:3]
     width = 0
     for lookup in call.lookups:
-        width += call.shapes[lookup.table][1]
+        width += call.widths[lookup.table]
     if offsets is not None:
         return offsets.shape[0] - 1, width
     assert ids is not None
     return ids.shape[0], width
 
 
-def has_winners(call: Call) -> bool:
+def keeps_argmax(call: LookupCall) -> bool:
     """Whether the backward pass needs to know which row of a bag each result came from."""
-    return any(lookup.mode in (MAX, MIN) for lookup in call.lookups)
+    return call.for_backward and any(lookup.mode in (MAX, MIN) for lookup in call.lookups)

@@ -4,18 +4,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from padless import _torch
 from padless._core.checks import first_true
+from padless._core.define import needs_grad
+from padless._core.dtypes import widened
 from padless._core.late_errors import await_checks, check_contents
-from padless.ops._dispatch import needs_grad
-from padless.ops.lookup._call import EACH, FIRST, LAST, MAX, MEAN, MIN, SQRTN, UNSET, Call, Lookup
 from padless.ops.segments import checked_offsets
+from padless.ops.tables._call import (
+    EACH,
+    FIRST,
+    LAST,
+    MAX,
+    MEAN,
+    MIN,
+    SQRTN,
+    UNSET,
+    Lookup,
+    LookupCall,
+)
 
 
-def lookup(call: Call, winners: Tensor | None = None) -> Tensor:
-    """The `[B, width]` result. `winners`, from a kernel, settle max and min without the values."""
+def lookup(call: LookupCall, argmax: Tensor | None = None) -> Tensor:
+    """The `[B, width]` result. `argmax`, from a kernel, settles max and min without the values."""
     results: dict[int, Tensor] = {}
-    widths = [call.shapes[each.table][1] for each in call.lookups]
-    known = [None] * len(widths) if winners is None else winners.split(widths, dim=1)
+    widths = [call.widths[each.table] for each in call.lookups]
+    known = [None] * len(widths) if argmax is None else argmax.split(widths, dim=1)
     for index, table in enumerate(call.tables):
         assert table is not None
         places = [place for place, each in enumerate(call.lookups) if each.table == index]
@@ -28,7 +41,7 @@ def lookup(call: Call, winners: Tensor | None = None) -> Tensor:
 
 def sum_by_id(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     distinct, inverse = ids.unique(return_inverse=True)
-    return distinct.long(), _sum_into(distinct.shape[0], inverse, _widened(values))
+    return distinct.long(), _sum_into(distinct.shape[0], inverse, widened(values))
 
 
 def check_ids(op: str, ids: Tensor, rows: int) -> None:
@@ -69,7 +82,7 @@ class _Bags:
             self.used = order == self._least(torch.where(self.used, order, total))[self.bag]
             self.used = self.used & (self.ids != spec.padding_idx)
 
-    def reduce(self, rows: Tensor, empty: float, winners: Tensor | None) -> Tensor:
+    def reduce(self, rows: Tensor, empty: float, argmax: Tensor | None) -> Tensor:
         spec, used = self.spec, self.used[:, None]
         if spec.mode == EACH:
             return rows
@@ -82,9 +95,9 @@ class _Bags:
             )
         if spec.mode in (MAX, MIN):
             rank = (self.positions - self.offsets[self.bag])[:, None]
-            if winners is None:
-                winners = self._winners(rows.detach() if spec.mode == MIN else -rows.detach(), rank)
-            rows = torch.where(rank == winners[self.bag], rows, 0)
+            if argmax is None:
+                argmax = self._argmax(rows.detach() if spec.mode == MIN else -rows.detach(), rank)
+            rows = torch.where(rank == argmax[self.bag], rows, 0)
 
         weights = used.to(rows.dtype)
         if spec.weights is not None:
@@ -98,7 +111,7 @@ class _Bags:
             )
         return torch.where(self._sum(used.long()) == 0, empty, out)
 
-    def _winners(self, rows: Tensor, rank: Tensor) -> Tensor:
+    def _argmax(self, rows: Tensor, rank: Tensor) -> Tensor:
         """For each bag and column, the rank of the first NaN, or else of the first least value."""
         used = self.used[:, None]
         least = self._least(torch.where(used, rows, torch.inf))[self.bag]
@@ -117,30 +130,26 @@ class _Bags:
 def _gather(table: Tensor, bags: list[_Bags], sparse: bool, by_frequency: bool) -> list[Tensor]:
     """Each lookup's `[N, D]` rows, such that the table's gradient is summed in at least float32."""
     if bags[0].spec.ids is None:
-        return [_widened(table)]
+        return [widened(table)]
     ids = torch.cat([each.ids for each in bags])
     used = torch.cat([each.used for each in bags])
-    transformed = torch._C._are_functorch_transforms_active()
+    transformed = _torch.functorch_active()
     if not needs_grad(table):
-        rows = _widened(functional.embedding(ids, table))
+        rows = widened(functional.embedding(ids, table))
     elif sparse and not transformed and not table.is_meta:
         distinct = ids[used].unique()
-        compact = _widened(functional.embedding(distinct, table, sparse=True))
+        compact = widened(functional.embedding(distinct, table, sparse=True))
         rows = functional.pad(compact, (0, 0, 0, 1))[torch.searchsorted(distinct, ids)]
     else:
-        rows = functional.embedding(ids, _widened(table))
+        rows = functional.embedding(ids, widened(table))
 
-    stored = _widened(functional.embedding(ids, table.detach()))
+    stored = widened(functional.embedding(ids, table.detach()))
     if by_frequency:
         ordered = torch.where(used, ids, UNSET).sort().values
         uses = torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
         rows = stored + (rows - stored).nan_to_num() / uses.clamp_min(1)[:, None]
     rows = torch.where(used[:, None], rows, stored)
     return list(rows.split([each.ids.shape[0] for each in bags]))
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _sum_into(count: int, index: Tensor, values: Tensor) -> Tensor:

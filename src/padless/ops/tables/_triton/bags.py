@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from padless._core.dtypes import wide_dtype
 from padless._core.gpu.faults import check_ids, load_spans
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
 from padless._core.gpu.numbers import divide, only_if, store, wide_type
 from padless._core.gpu.plans import Plan, columns_of, job_of, last_at_most, real
-from padless.ops.lookup._triton.specs import (
+from padless.ops.tables._triton.specs import (
     FIRST,
     LAST,
     MAX,
@@ -35,7 +36,6 @@ from padless.ops.lookup._triton.specs import (
     load_spec,
     load_weights,
     vector_for,
-    wide_dtype,
 )
 
 NOWHERE = tl.constexpr(2**31 - 1)
@@ -52,17 +52,17 @@ def reduce_bags(
     specs: Sequence[Spec],
     bags: int,
     out: Tensor,
-    winners: Tensor | None = None,
+    argmax: Tensor | None = None,
     faults: Tensor | None = None,
     empty: float = 0.0,
 ) -> None:
     """Write each lookup's results. With `faults`, also check all of its ids and offsets."""
-    _launch(specs, bags, out, winners, faults, empty, vector_for(specs, out), True)
+    _launch(specs, bags, out, argmax, faults, empty, vector_for(specs, out), True)
 
 
 def summarize_bags(specs: Sequence[Spec], bags: int, like: Tensor) -> Tensor:
     """`[lookups, B]` divisors. First and last have, as an int32, the place of the chosen id."""
-    out = like.new_empty((len(specs), bags), dtype=wide_dtype(like))
+    out = like.new_empty((len(specs), bags), dtype=wide_dtype(like.dtype))
     narrow = [spec._replace(width=1, column=i * bags, stride=1) for i, spec in enumerate(specs)]
     _launch(narrow, bags, out, None, None, 0.0, 1, False)
     return out
@@ -72,7 +72,7 @@ def _launch(
     specs: Sequence[Spec],
     bags: int,
     out: Tensor,
-    winners: Tensor | None,
+    argmax: Tensor | None,
     faults: Tensor | None,
     empty: float,
     vector: int,
@@ -97,10 +97,10 @@ def _launch(
     add_specs(plan, specs)
     jobs = plan.add_jobs(pieces + [tiles * count for count in blocks])
     counters = plan.add(bytes(8 * ceil_div(slots, 2)))
-    partials = out.new_empty((slots, 2 * block), dtype=wide_dtype(out))
+    partials = out.new_empty((slots, 2 * block), dtype=wide_dtype(out.dtype))
     _reduce_bags(
         (jobs.programs,),
-        *(out, winners, partials, faults, plan.upload(out)),
+        *(out, argmax, partials, faults, plan.upload(out)),
         *(jobs.at, counters, len(specs), bags, piece),
         *(together, step, block, vector, reads, extremes, clips),
         warps=1,
@@ -110,7 +110,7 @@ def _launch(
 @kernel(unaligned=["PLAN"])
 def _reduce_bags(
     OUT,
-    WINNERS,
+    ARGMAX,
     PARTIALS,
     FAULTS,
     PLAN,
@@ -199,8 +199,8 @@ def _reduce_bags(
             empty = real(PLAN).to(wide)
             if extreme:
                 value = tl.where(place == NOWHERE, empty, tl.where(spec.mode == MIN, -value, value))
-                if WINNERS is not None:
-                    tl.store(WINNERS + at, tl.where(place == NOWHERE, -1, place), mask)
+                if ARGMAX is not None:
+                    tl.store(ARGMAX + at, tl.where(place == NOWHERE, -1, place), mask)
             else:
                 value = tl.where(divisor[:, None] == 0, 0.0, divide(value, divisor[:, None]))
                 value = tl.where(vacant[:, None], empty, value)
@@ -297,20 +297,20 @@ def _extreme(
         used = counted(spec, ids, at < end)
         rows = _rows(spec, ids, used, columns, CLIPS)
         place = tl.where(used, at - origin[:, None], NOWHERE).to(tl.int32)[:, :, None]
-        best, places = _challenge(best, places, tl.where(spec.mode == MIN, -rows, rows), place)
+        best, places = _running_argmax(best, places, tl.where(spec.mode == MIN, -rows, rows), place)
         at, left = at + STEP, left - STEP
-    return _winner(best, places, 1)
+    return _argmax(best, places, 1)
 
 
 @triton.jit
-def _challenge(best, places, later, place):
+def _running_argmax(best, places, later, place):
     """The first NaN wins, and stays. Otherwise the first of the greatest does."""
     wins = (place != NOWHERE) & ((places == NOWHERE) | (~(later <= best) & (best == best)))
     return tl.where(wins, later, best), tl.where(wins, place, places)
 
 
 @triton.jit
-def _winner(values, places, AXIS: tl.constexpr):
+def _argmax(values, places, AXIS: tl.constexpr):
     """The same rule, along an axis."""
     present = places != NOWHERE
     nan_place = tl.min(tl.where(present & (values != values), places, NOWHERE), AXIS)
@@ -325,7 +325,7 @@ def _store_piece(SLOT, value, place, total, extreme):
     """A slot holds a block of values, and then their places or the one total."""
     column = tl.arange(0, value.shape[1])
     if extreme:
-        best, its_place = _winner(value, place, 0)
+        best, its_place = _argmax(value, place, 0)
         tl.store(SLOT + column, best)
         tl.store((SLOT + value.shape[1]).to(tl.pointer_type(tl.int32)) + column, its_place)
     else:
@@ -350,14 +350,14 @@ def _merge(
         if extreme:
             PLACES = (SLOT + BLOCK).to(tl.pointer_type(tl.int32))[:, None] + column
             its_places = tl.load(PLACES, inside[:, None], NOWHERE, cache_modifier=".cg")
-            values, places = _challenge(values, places, part, its_places)
+            values, places = _running_argmax(values, places, part, its_places)
         else:
             values += part
             totals += tl.load(SLOT + BLOCK, inside, 0.0, cache_modifier=".cg")
         merged += BAGS * STEP
     value, place = tl.sum(values, 0), tl.full((BLOCK,), NOWHERE, tl.int32)
     if extreme:
-        value, place = _winner(values, places, 0)
+        value, place = _argmax(values, places, 0)
     return (
         tl.broadcast_to(value[None, :], (BAGS, BLOCK)),
         tl.broadcast_to(place[None, :], (BAGS, BLOCK)),

@@ -1,11 +1,11 @@
 """The lookup op as ONNX's Gather and ScatterElements, linear in the number of ids."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from padless.ops.lookup._call import (
+from padless._core.dtypes import widened
+from padless.ops.segments import count_rows, onnx, with_spare_row
+from padless.ops.tables._call import (
     FIRST,
     LAST,
     MAX,
@@ -13,21 +13,19 @@ from padless.ops.lookup._call import (
     MIN,
     SUM,
     UNSET,
-    Call,
     Lookup,
-    has_winners,
+    LookupCall,
+    Pooled,
+    keeps_argmax,
 )
-from padless.ops.lookup._ops import gathered
-from padless.ops.segments import count_rows, onnx, with_spare_row
 
 
-def lookup(*args: Any) -> tuple[Tensor, Tensor]:
-    call = gathered(args, contiguous=False)
+def lookup(call: LookupCall) -> Pooled:
     out = torch.cat([_one(call, spec) for spec in call.lookups], dim=1)
-    return out, out.new_zeros(out.shape if has_winners(call) else 0, dtype=torch.int32)
+    return Pooled(out, torch.zeros_like(out, dtype=torch.int32) if keeps_argmax(call) else None)
 
 
-def _one(call: Call, spec: Lookup) -> Tensor:
+def _one(call: LookupCall, spec: Lookup) -> Tensor:
     rows = table = call.tables[spec.table]
     assert rows is not None and table is not None
     if spec.ids is not None:
@@ -38,7 +36,7 @@ def _one(call: Call, spec: Lookup) -> Tensor:
 
     offsets = onnx.checked_offsets(call.op, spec.offsets, rows.shape[0])
     bags = _Bags(offsets, rows.shape[0], spec)
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    rows = widened(rows)
     if spec.max_norm != UNSET:
         norms = (rows * rows).sum(1, keepdim=True).sqrt()
         limit = norms.new_full((), spec.max_norm)

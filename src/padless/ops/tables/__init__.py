@@ -1,0 +1,78 @@
+"""Tables of rows: lookups, their gradients grouped by id, updates, and the update in backward.
+
+`embedding.py` and `pool.py` check what users pass, and `run` it as a `LookupCall`. The optimizers
+and the parameter servers apply `rules` to tables.
+"""
+
+from padless.ops.tables import _released  # noqa: F401
+from padless.ops.tables import _rules as rules
+from padless.ops.tables._arguments import (
+    check_count,
+    checked_ids,
+    flat_weights,
+    mode_number,
+    norm_limit,
+    padding_row,
+    table_shape,
+)
+from padless.ops.tables._call import EACH, SQRTN, Lookup, LookupCall, Mode, result_shape
+from padless.ops.tables._handover import Handover, owners
+from padless.ops.tables._lookup import run
+from padless.ops.tables._reference import check_ids
+from padless.ops.tables._renormalize import renormalize_rows
+from padless.ops.tables._route import kernels_for
+from padless.ops.tables._rules import (
+    ROWWISE_ADAGRAD,
+    RULES,
+    NextStep,
+    Rule,
+    Step,
+    Target,
+    Update,
+    make_rule,
+    state_names,
+)
+from padless.ops.tables._update import (
+    apply_updates,
+    initial_state,
+    mark_written,
+    sum_by_id,
+    update_rows,
+)
+
+__all__ = [
+    "EACH",
+    "ROWWISE_ADAGRAD",
+    "RULES",
+    "SQRTN",
+    "Handover",
+    "Lookup",
+    "LookupCall",
+    "Mode",
+    "NextStep",
+    "Rule",
+    "Step",
+    "Target",
+    "Update",
+    "apply_updates",
+    "check_count",
+    "check_ids",
+    "checked_ids",
+    "flat_weights",
+    "initial_state",
+    "kernels_for",
+    "make_rule",
+    "mark_written",
+    "mode_number",
+    "norm_limit",
+    "owners",
+    "padding_row",
+    "renormalize_rows",
+    "result_shape",
+    "rules",
+    "run",
+    "state_names",
+    "sum_by_id",
+    "table_shape",
+    "update_rows",
+]
