@@ -28,7 +28,8 @@ WORDS = [field for field in UCI_FIELDS if field not in [*NUMBERS, "fnlwgt", "inc
 NEEDED = [*NUMBERS, *WORDS, "income"]
 OTHER_NAMES = {"sex": ["gender"], "education_num": ["educational_num"], "income": ["class"]}
 MISSING = ["", "?", "NA", "N/A", "NULL", "null", "NaN", "nan"]
-WHOLE_NUMBER = r"\d+(\.0{1,2})?|\d(\.\d+)?[eE]\+?\d+"  # not 1.000, which may mean a thousand
+# Not 1.000, which may mean a thousand.
+WHOLE_NUMBER = r"[0-9]+(\.0{1,2})?|[0-9](\.[0-9]+)?[eE]\+?[0-9]+"
 LABELS = {"<=50K": 0.0, ">50K": 1.0}
 
 

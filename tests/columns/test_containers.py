@@ -261,6 +261,41 @@ def test_a_view_of_freed_storage_raises():
         NUMBER.ids({"a": view})
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [
+        dict,
+        pa.table,
+        pd.DataFrame,
+        pl.DataFrame,
+        lambda d: {k: pd.Series(d[k]).to_numpy() for k in d},
+    ],
+)
+def test_features_that_are_read_together_give_what_each_gives_alone(convert, monkeypatch):
+    data = {"a": ["x", "", "y"], "b": [None, "y", "z"], "i": [-1, 2, 7], "j": [0, -5, 1]}
+    batch = convert(data | {"p": [1.5, None, 2.0], "q": [3.0, 4.0, 5.0]})
+    sources = [
+        *(fc.categorical_column_with_hash_bucket(key, 5 + ord(key) % 2) for key in "ab"),
+        *(fc.categorical_column_with_identity(key, 5) for key in "ij"),
+    ]
+    others = [
+        *(fc.categorical_column_with_vocabulary_list(key, ["y", "x"]) for key in "ab"),
+        *(fc.categorical_column_with_hash_bucket(key, 7, int) for key in "ij"),
+    ]
+    layer = fc.DenseFeatures(
+        [
+            *map(fc.indicator_column, sources),
+            *(fc.embedding_column(source, 2) for source in others),
+            *(fc.numeric_column(key, default_value=-1) for key in "ijpq"),
+        ]
+    )
+    alone = layer(layer.encode(batch))
+    with pytest.raises(TypeError, match="column 'a': expected strings, but row 0"):
+        layer(data | {"a": [1, 2, 3], "b": [1, 2, 3], "p": [1] * 3, "q": [1] * 3})
+    monkeypatch.setattr(fc.HashedCategoricalColumn, "_transform", None)  # the route for one column
+    assert torch.equal(layer(batch), alone)
+
+
 def test_a_batch_costs_no_memory_for_the_rest_of_its_dictionary():
     words = pa.array(np.arange(200_000)).cast(pa.string())
     picked, default = pa.array([199_999, 5]), pa.default_memory_pool()

@@ -48,6 +48,7 @@ class Features(Mapping[str, Any]):
         self._batch = batch
         self._keys = batch if isinstance(batch, dict) else _keys_of(batch)
         self._device = device
+        self._converted: dict[str, Any] = {}  # raw features that are in Arrow's form already
         self._read: dict[str, Feature] = {}
         self._known: dict[str, Any] = {}
         self._steps: Tensor | None = None  # the offsets that a layer's sequence columns agree on
@@ -111,7 +112,7 @@ class Features(Mapping[str, Any]):
 
     def _feature(self, op: str, key: str) -> Feature:
         if key not in self._read:
-            data = self._raw(op, key)
+            data = self._converted[key] if key in self._converted else self._raw(op, key)
             if torch.compiler.is_compiling() and not isinstance(data, Tensor | Ragged):
                 raise WrongTypeError(
                     f"{op}: to be exported, feature {key!r} must be a tensor or a Ragged, got "

@@ -23,6 +23,7 @@ from padless.columns._base import (
 )
 from padless.columns._encoder import Encoder
 from padless.columns._features import Features, check_same_rows
+from padless.columns._stacking import read_together
 from padless.columns._state import State
 from padless.ragged import Ragged
 
@@ -322,6 +323,8 @@ class FeatureLayer(nn.Module):
             self._finish_loading()
         state = self.state
         features = self._encoder.open(batch, state.device)
+        if not torch.compiler.is_compiling():
+            read_together(self._encoder._parts.items(), features)
         results = [self._compute_group(*group, features) for group in self._groups]
         for (_, group), result in zip(self._groups, results, strict=True):
             check_same_rows(group[0], result, self._columns[0], results[0])

@@ -28,6 +28,7 @@ _VIEWS_AS = {
     pa.large_binary().id: pa.large_binary(),
 }
 _TEXT_TYPES = {*_VIEWS_AS, pa.string_view().id, pa.binary_view().id, pa.binary(1).id}
+_NOT_IN_ARROW = ("Object", "Int128", "UInt128", "Struct")  # for an object, polars gives its address
 _PLAIN_EXTENSIONS = ("arrow.json", "arrow.bool8")
 
 
@@ -50,13 +51,13 @@ def read(op: str, key: str, data: Any) -> Feature:
         return _from_tensor(op, key, data, ())
     if isinstance(data, np.ndarray) and data.ndim > 1:
         try:
-            array, sizes = _to_arrow(op, key, data.reshape(-1)), data.shape[1:]
+            array, sizes = to_arrow(op, key, data.reshape(-1)), data.shape[1:]
         except WrongTypeError:
             objects_to_arrow(op, key, list(data))  # which names the row, and not the item
             raise
         levels = regular_levels(data.shape, None)
     else:
-        array, sizes, levels = _to_arrow(op, key, data), (), ()
+        array, sizes, levels = to_arrow(op, key, data), (), ()
     try:
         return _from_arrow(op, key, array, list(levels), list(sizes))
     except pa.ArrowException as error:
@@ -109,7 +110,8 @@ def _of_numbers(
     return Feature(key, values, levels, shape, present, wrapped)
 
 
-def _to_arrow(op: str, key: str, data: Any) -> Any:
+def to_arrow(op: str, key: str, data: Any) -> Any:
+    """A feature in any container of one dimension, as an Arrow array, which may be chunked."""
     if isinstance(data, pa.Array | pa.ChunkedArray):
         return data
     single = isinstance(data, str | bytes | Mapping | Set) or getattr(data, "ndim", 1) == 0
@@ -128,7 +130,7 @@ def _to_arrow(op: str, key: str, data: Any) -> Any:
     if getattr(dtype, "name", None) == "category":  # Arrow would convert the unused ones too
         categorical = getattr(data, "array", data)
         valid = categorical.codes >= 0
-        used = _to_arrow(op, key, categorical.categories.take(categorical.codes[valid]))
+        used = to_arrow(op, key, categorical.categories.take(categorical.codes[valid]))
         return _with_nulls(used, valid)
     if isinstance(dtype, np.dtype) and dtype.kind in "OUS":  # Arrow cuts U and S at a zero byte
         return objects_to_arrow(op, key, data.tolist())
@@ -139,20 +141,29 @@ def _to_arrow(op: str, key: str, data: Any) -> Any:
 
 
 def _from_polars(op: str, key: str, series: Any, polars: Any) -> Any:
-    outer, dtype = [], series.dtype
+    # Asking an Enum for its dtype, or for its Arrow form, reads every category.
+    outer, leaf = _nesting(series.to_physical().dtype, polars)
+    if leaf in ("UInt8", "UInt16", "UInt32") and hasattr(polars.selectors, "enum"):
+        coded, text = polars.selectors.enum() | polars.selectors.categorical(), polars.String
+        for each in reversed(outer):
+            if isinstance(each, polars.List):
+                coded, text = polars.selectors.list(coded), polars.List(text)
+            else:
+                coded, text = polars.selectors.array(coded), polars.Array(text, each.size)
+        if series.to_frame().select(coded).width:
+            series = series.cast(text)
+    elif leaf in _NOT_IN_ARROW and _nesting(series.dtype, polars)[1] in _NOT_IN_ARROW:
+        return objects_to_arrow(op, key, series.to_list())
+    return series.to_arrow()
+
+
+def _nesting(dtype: Any, polars: Any) -> tuple[list[Any], str]:
+    """The list types of a polars dtype, outermost first, and the name of what they hold."""
+    outer = []
     while isinstance(dtype, polars.List | polars.Array):
         outer.append(dtype)
         dtype = dtype.inner
-    name = dtype.base_type().__name__
-    if name in ("Object", "Int128", "UInt128", "Struct"):  # Arrow would get an object's address
-        return objects_to_arrow(op, key, series.to_list())
-    if name in ("Categorical", "Enum"):  # Arrow would get the unused categories too
-        dtype = polars.String
-        for each in reversed(outer):
-            is_list = isinstance(each, polars.List)
-            dtype = polars.List(dtype) if is_list else polars.Array(dtype, each.size)
-        series = series.cast(dtype)
-    return series.to_arrow()
+    return outer, dtype.base_type().__name__
 
 
 def _from_arrow(op: str, key: str, array: Any, levels: list[Tensor], sizes: list[int]) -> Feature:
