@@ -10,6 +10,7 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
@@ -191,3 +192,14 @@ def own_parameters(module: torch.nn.Module) -> Mapping[str, Any]:
         return module._parameters
     except AttributeError:
         return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+# Process groups.
+
+
+def group_timeout(group: Any) -> timedelta:
+    """The timeout that a process group was made with, or else torch's default."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return torch.distributed.constants.default_pg_timeout

@@ -15,7 +15,7 @@ import torch
 from rank_programs import contents
 from torch.testing import assert_close
 
-from padless.distributed import CheckpointError, Cluster, _files, _manifest, _shard
+from padless.distributed import CheckpointError, Cluster, _checkpoint, _files, _manifest, _shard
 
 SAMPLE = Path(__file__).parent / "checkpoint_v1"
 
@@ -296,3 +296,13 @@ def test_a_save_during_another_jobs_is_refused(tmp_path, monkeypatch):
     after_first_call(monkeypatch, _files, "write_synced", intrude)
     trained(2).save(tmp_path, "first")
     assert Cluster.local().load(tmp_path) == "first"
+
+
+def test_an_error_that_a_gpu_has_yet_to_report_stops_a_save(sample, monkeypatch):
+    def report():
+        raise IndexError("id 7 is out of range")
+
+    monkeypatch.setattr(_checkpoint, "check_errors", report)
+    with pytest.raises(IndexError, match="id 7"):
+        trained(1).save(sample)
+    assert Cluster.local().load(sample)["epoch"] == 3

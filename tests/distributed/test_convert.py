@@ -268,6 +268,7 @@ def test_sharding_walks_the_model_a_fixed_number_of_times(monkeypatch, kind):
     assert visits(40) <= 4 * visits(10)
 
 
+@pytest.mark.integration
 def test_a_frozen_table_exports_to_onnx_with_the_rows_of_unseen_ids():
     class Both(nn.ModuleDict):
         def forward(self, ids):

@@ -46,11 +46,15 @@ def check_number(op: str, name: str, value: object) -> None:
         raise TypeError(f"{op}: {name} must be a number, got {value!r}.")
 
 
-def check_integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+def check_integer(
+    op: str, name: str, value: Any, least: int | None = None, most: int | None = None
+) -> int:
     """Return `value` as an int. A traced size stays symbolic."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}.")
     number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    if least is not None and most is not None and not least <= number <= most:
+        raise ValueError(f"{op}: {name} must be from {least} to {most}, got {number}.")
     if least is not None and number < least:
         raise ValueError(f"{op}: {name} must be at least {least}, got {number}.")
     return number

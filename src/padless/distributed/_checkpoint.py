@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from padless._core.late_errors import check_errors
 from padless.distributed import _directory, _extra, _files, _manifest
 from padless.distributed._engine import Engine
 from padless.distributed._errors import CheckpointError
@@ -20,6 +21,7 @@ _LOAD_ATTEMPTS = 20  # each of which another job's save overtook
 def save(engine: Engine, path: Path, step: int, specs: Sequence[Spec], extra: Any) -> None:
     """Write a new folder beside the last one, and then switch the manifest over to it."""
     leads = engine.rank == 0
+    engine.gather("save", check_errors)  # a bad lookup on a GPU may have spoiled the gradients
     with ExitStack() as locks:
         names = engine.gather(
             f"save to {path}", lambda: leads and _directory.new_folder(path, step, locks)

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import torch
 
 from padless import columns
+from padless._core.checks import check_integer
 from padless.distributed import _checkpoint, _groups
 from padless.distributed._columns import TableColumn, sharded_column
 from padless.distributed._engine import Engine, GroupEngine, LocalEngine, serialized
 from padless.distributed._ids import BUCKETS, as_keys
 from padless.distributed._layers import ShardedEmbedding, ShardedEmbeddingBag
-from padless.distributed._spec import Spec, check_amount, check_count, check_name, revised_spec
+from padless.distributed._spec import Spec, check_amount, check_name, revised_spec
 from padless.distributed._table import ShardedTable, push
 from padless.ops.tables import mode_number, norm_limit
 
@@ -57,8 +58,8 @@ class Cluster:
         Args:
             seed: A new row is a function of this, the table's name and the id.
         """
-        shards = check_count("Cluster.local", "shards", shards, 1, BUCKETS)
-        return cls(LocalEngine(shards), check_count("Cluster.local", "seed", seed, 0, 2**64 - 1))
+        shards = check_integer("Cluster.local", "shards", shards, 1, BUCKETS)
+        return cls(LocalEngine(shards), check_integer("Cluster.local", "seed", seed, 0, 2**64 - 1))
 
     @classmethod
     def from_process_group(
@@ -79,7 +80,7 @@ class Cluster:
             trainer_backend: The back end of `trainer_group`; by default, the process group's.
             shared_memory: Whether rows skip the sockets when every rank is on one Linux host.
         """
-        seed = check_count("Cluster.from_process_group", "seed", seed, 0, 2**64 - 1)
+        seed = check_integer("Cluster.from_process_group", "seed", seed, 0, 2**64 - 1)
         engine, trainer_group = _groups.connect(servers, timeout, trainer_backend, shared_memory)
         if servers and engine.rank < engine.trainers:
             atexit.register(_close_at_exit, engine, os.getpid())
@@ -323,7 +324,7 @@ def _check_lookup(op: str, padding_idx: int | None, max_norm: float | None) -> i
     norm_limit(op, max_norm)
     if padding_idx is None:
         return None
-    return int(as_keys(op, check_count(op, "padding_idx", padding_idx, -(2**63), 2**64 - 1)))
+    return int(as_keys(op, check_integer(op, "padding_idx", padding_idx, -(2**63), 2**64 - 1)))
 
 
 def _close_at_exit(engine: Engine, process: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless._core.dtypes import widened
 from padless.columns import Bags, CategoricalColumn, DenseColumn, Features, State
 from padless.distributed._fetch import Table, Wanted, fetch, untraced
 from padless.ops.embedding import embedding_bags
@@ -83,8 +84,7 @@ def _weights(combiner: str, bags: Bags) -> Tensor | None:
     """As in `embedding_column`, mean and sqrtn skip weights that are not positive."""
     if bags.weights is None:
         return None
-    flat = bags.weights.flat_values
-    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    flat = widened(bags.weights.flat_values)
     return flat if combiner == "sum" else torch.where(flat > 0, flat, 0)
 
 

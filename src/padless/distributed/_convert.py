@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import padless.nn
-from padless import columns
+from padless import _torch, columns
+from padless._core.checks import check_integer
 from padless.columns import ancestry
 from padless.distributed import _layers
 from padless.distributed._cluster import Cluster
@@ -19,7 +20,6 @@ from padless.distributed._columns import (
 )
 from padless.distributed._engine import serialized
 from padless.distributed._frozen import FrozenTable
-from padless.distributed._spec import check_count
 from padless.distributed._table import ShardedTable, chunk_rows, read_in_chunks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -82,7 +82,7 @@ def shard_embeddings(
         raise TypeError(f"{op}: cluster must be a Cluster, got {type(cluster).__name__}.")
     if any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules()):
         raise ValueError(f"{op}: shard the model before wrapping it in DistributedDataParallel.")
-    groups = _shardable(model, check_count(op, "min_rows", min_rows, 0, 2**63))
+    groups = _shardable(model, check_integer(op, "min_rows", min_rows, 0, 2**63))
     tables = _create_tables(cluster, groups, prefix, options)
 
     swaps: dict[Any, dict[str, Any]] = {}
@@ -160,7 +160,7 @@ def _uses(model: nn.Module) -> Iterator[Use]:
             obstacle = None
             if type(layer) not in _LAYERS or "forward" in vars(layer):
                 obstacle = f"a {type(layer).__name__} has code of its own"
-            elif "weight" not in layer._parameters:
+            elif "weight" not in _torch.own_parameters(layer):
                 obstacle = "its weight is computed"
             elif layer.max_norm is not None and layer.norm_type != 2:
                 obstacle = f"its norm_type is {layer.norm_type}, not 2"
@@ -238,7 +238,8 @@ def _upload(cluster: Cluster, table: ShardedTable, uses: list[Use]) -> None:
 
 
 def _shard_layer(layer: Any, table: ShardedTable) -> None:
-    weight, native = layer._parameters.pop("weight"), type(layer)
+    weight, native = layer.weight, type(layer)
+    del layer.weight
     layer.__class__ = _LAYERS[native]
     layer.table, layer.trainable, layer._native = table, weight.requires_grad, native
     layer._like = weight.new_empty(0, device="cpu" if weight.is_meta else None)

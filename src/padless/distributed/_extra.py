@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from padless import _torch
 from padless.distributed._spec import DTYPES, dtype_name
 
 _MAPPINGS: dict[str, Any] = {"ordered": OrderedDict, "counter": Counter, "dict": dict}
@@ -53,7 +54,8 @@ def _to_tree(value: Any, where: str, tensors: dict[str, Tensor], depth: int = 0)
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
     if isinstance(value, Tensor) and value.is_sparse:
-        return ["sparse", inner([value._indices(), value._values(), list(value.shape)])]
+        entries = [_torch.sparse_indices(value), _torch.sparse_values(value)]
+        return ["sparse", inner([*entries, list(value.shape)])]
     if isinstance(value, Tensor) and _is_plain(value):
         # A copy, because safetensors refuses tensors that share memory, as tied weights do.
         value = value.detach().as_subclass(Tensor).to("cpu", copy=True).contiguous()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
+from padless import _torch
 from padless.distributed._frozen import FrozenTable
 from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._spec import WEIGHT
@@ -52,7 +52,7 @@ def fetch(wanted: Sequence[Wanted], training: bool, dtype: torch.dtype) -> list[
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep `torch.compile` out of a function that makes an exchange."""
-    disabled = _disable_dynamo(function)
+    disabled = _torch.disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from padless import _torch
+from padless._core.checks import check_integer
 from padless.distributed._engine import GroupEngine
-from padless.distributed._spec import check_amount, check_count
+from padless.distributed._spec import check_amount
 
 
 def connect(
@@ -22,8 +24,8 @@ def connect(
             f"{op}: call torch.distributed.init_process_group first, or use Cluster.local()."
         )
     ranks = dist.get_world_size()
-    servers = check_count(op, f"with {ranks} ranks, servers", servers, 0, ranks - 1)
-    timeout = _inherited_timeout() if timeout is None else timeout
+    servers = check_integer(op, f"with {ranks} ranks, servers", servers, 0, ranks - 1)
+    timeout = _torch.group_timeout(dist.group.WORLD) if timeout is None else timeout
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if check_amount(op, "timeout", seconds) < 0.001:
         raise ValueError(f"{op}: timeout must be at least a millisecond, got {timeout!r}.")
@@ -35,11 +37,3 @@ def connect(
     engine.connect(shared_memory)
     trainers = dist.new_group(list(range(ranks - servers)), timeout, trainer_backend)
     return engine, trainers if engine.rank < engine.trainers else None
-
-
-def _inherited_timeout() -> timedelta:
-    world: Any = dist.group.WORLD
-    try:
-        return world._get_backend(world._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):  # torch has no public way to ask
-        return dist.constants.default_pg_timeout

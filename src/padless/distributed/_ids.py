@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from padless._backend import native
-from padless.distributed._spec import check_count
+from padless._core.checks import check_integer
+from padless._core.dtypes import wide_dtype
 
 BUCKETS = 2**16
 _INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -54,7 +55,7 @@ def _bits(op: str, id_: Any) -> int:
         id_ = int(id_)
     if isinstance(id_, Tensor) and id_.dim() == 0:
         id_ = id_.item()
-    return check_count(op, "each id", id_, -(2**63), 2**64 - 1) % 2**64
+    return check_integer(op, "each id", id_, -(2**63), 2**64 - 1) % 2**64
 
 
 def route(ids: Tensor, shards: int) -> Route:
@@ -84,7 +85,7 @@ def initial_rows(ids: Tensor, width: int, seed: int, std: float, dtype: torch.dt
     bits = _mix(_mix(_mix(ids) ^ seed)[:, None] + columns)
     pairs = (bits & 0xFFFF0000FFFF) + ((bits >> 16) & 0xFFFF0000FFFF)
     sums = ((pairs + (pairs >> 32)) & 0xFFFFFFFF) - 2 * 0xFFFF
-    return (sums.to(torch.promote_types(dtype, torch.float32)) * initial_scale(std)).to(dtype)
+    return (sums.to(wide_dtype(dtype)) * initial_scale(std)).to(dtype)
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from padless.distributed._fetch import Fetched, Table, Wanted, fetch, untraced
 from padless.distributed._table import ShardedTable
-from padless.nn._embedding import EmbeddingBag, _as_ragged
+from padless.nn import EmbeddingBag
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ragged import Ragged
 
 
 class TableLayer(nn.Module):
-    """It has the attributes of torch's layers, so that a layer can change class in place."""
+    """The base of these layers. It has torch's attributes, so a layer can change class in place."""
 
     table: Table
     trainable = True
@@ -97,6 +97,10 @@ class BagLayer(TableLayer):
         return look_up_bags(
             op, ids, rows, self.mode, weights, padding, self.max_norm, True, self.scale_grad_by_freq
         )
+
+
+def _as_ragged(batch: Any) -> Any:
+    return Ragged.from_nested(batch) if isinstance(batch, Tensor) and batch.is_nested else batch
 
 
 class ShardedEmbedding(EachLayer):

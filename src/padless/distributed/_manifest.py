@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from padless._core.checks import check_integer
 from padless.distributed._errors import CheckpointError
 from padless.distributed._files import sync_folder, write_synced
 from padless.distributed._ids import BUCKETS
-from padless.distributed._spec import DTYPES, check_count, make_spec
+from padless.distributed._spec import DTYPES, make_spec
 
 NAME = "manifest.json"
 FORMAT = "padless.distributed"
@@ -65,7 +66,7 @@ def read(path: Path) -> Manifest:
 
 
 def _check(manifest: Manifest) -> None:
-    check_count("the manifest", "step", manifest["step"], 0, 2**63)
+    check_integer("the manifest", "step", manifest["step"], 0, 2**63)
     _check_name(manifest["folder"], FOLDER)
     for entry in _listed(manifest, "extra", 1):
         if entry is not None:
@@ -76,18 +77,18 @@ def _check(manifest: Manifest) -> None:
         op, fields = f"table {name!r}", ("init_std", "seed", "optimizer", "options")
         spec = make_spec(op, name, table["dim"], DTYPES[table["dtype"]], *map(table.get, fields))
         table.update(spec._asdict())
-        check_count(op, "steps", table["steps"], 0, 2**62)
+        check_integer(op, "steps", table["steps"], 0, 2**62)
         if name in names:
             raise ValueError(f"{op} is listed twice.")
         names.add(name)
         end = 0
         for entry in _listed(table, "files", 1):
             _check_entry(entry)
-            check_count(op, "rows", entry["rows"], 0, entry["bytes"])
+            check_integer(op, "rows", entry["rows"], 0, entry["bytes"])
             first, last = entry["buckets"]
-            check_count(op, "a file's first bucket", first, end, end)
-            end = check_count(op, "a file's last bucket", last, end + 1, BUCKETS)
-        check_count(op, "the last file's last bucket", end, BUCKETS, BUCKETS)
+            check_integer(op, "a file's first bucket", first, end, end)
+            end = check_integer(op, "a file's last bucket", last, end + 1, BUCKETS)
+        check_integer(op, "the last file's last bucket", end, BUCKETS, BUCKETS)
 
 
 def _listed(parent: Manifest, key: str, least: int) -> list[Any]:
@@ -99,7 +100,7 @@ def _listed(parent: Manifest, key: str, least: int) -> list[Any]:
 def _check_entry(entry: Manifest) -> None:
     _check_name(entry["file"], _FILE)
     _check_name(entry["sha256"], re.compile("[0-9a-f]{64}"))
-    check_count(entry["file"], "bytes", entry["bytes"], 0, 2**63)
+    check_integer(entry["file"], "bytes", entry["bytes"], 0, 2**63)
 
 
 def _check_name(name: str, pattern: re.Pattern[str]) -> None:

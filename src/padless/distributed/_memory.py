@@ -1,4 +1,4 @@
-"""Host memory that costs neither a copy nor fresh pages, for rows at rest and in transit."""
+"""Host memory for tables and messages, which avoids copies and page faults."""
 
 import math
 import mmap
@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
+from padless import _torch
 from padless._backend import native
 
 _HUGE_PAGE = 2**21
@@ -57,7 +57,7 @@ def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < 2**18:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    memory = from_dlpack(native().scratch_tensor([(size + 7) // 8 * 2]))
+    memory = _torch.from_dlpack(native().scratch_tensor([(size + 7) // 8 * 2]))
     return memory.view(torch.uint8)[:size].view(dtype).view(*shape)
 
 

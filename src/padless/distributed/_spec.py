@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from padless._core.dtypes import FLOAT_DTYPES
+from padless._core.checks import check_integer
+from padless._core.dtypes import FLOAT_DTYPES, wide_dtype
 from padless.ops.tables import ROWWISE_ADAGRAD, RULES, Rule, make_rule, state_names
 
 WEIGHT = "weight"
@@ -54,7 +55,7 @@ class Spec(NamedTuple):
     @property
     def parts(self) -> dict[str, Part]:
         rule, dtype = self.rule, DTYPES[self.dtype]
-        state = Part(() if rule.kind == ROWWISE_ADAGRAD else (self.dim,), widened(dtype))
+        state = Part(() if rule.kind == ROWWISE_ADAGRAD else (self.dim,), wide_dtype(dtype))
         return {WEIGHT: Part((self.dim,), dtype)} | dict.fromkeys(state_names(rule), state)
 
     @property
@@ -64,10 +65,6 @@ class Spec(NamedTuple):
         return f"dim {self.dim}, {self.dtype}, {self.optimizer} ({state})"
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def make_spec(
     op: str, name: str, dim: int, dtype: Any, init_std: Any, seed: int, optimizer: str, options: Any
 ) -> Spec:
@@ -75,8 +72,8 @@ def make_spec(
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{op}: dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
     check_name(op, name)
-    check_count(op, "dim", dim, 1, 2**24)
-    check_count(op, "seed", seed, 0, 2**48 - 1)
+    check_integer(op, "dim", dim, 1, 2**24)
+    check_integer(op, "seed", seed, 0, 2**48 - 1)
     init_std = 1 / math.sqrt(dim) if init_std is None else check_amount(op, "init_std", init_std)
     rule = make_rule(op, optimizer, **options)
     every = {option: getattr(rule, option) for option in RULES[optimizer][1]}
@@ -105,14 +102,6 @@ def _table_seed(seed: int, name: str) -> int:
 def check_name(op: str, name: object) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f"{op}: name must be a string that is not empty, got {name!r}.")
-
-
-def check_count(op: str, name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{op}: {name} must be an integer, got {value!r}.")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{op}: {name} must be from {least} to {most}, got {value}.")
-    return int(value)
 
 
 def check_amount(op: str, name: str, value: Any) -> float:

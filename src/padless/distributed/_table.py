@@ -6,16 +6,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from padless import _torch
 from padless._core.checks import check_choice, check_floats
+from padless._core.dtypes import wide_dtype
 from padless.distributed._engine import Engine, serialized
 from padless.distributed._ids import Route, as_keys, route
 from padless.distributed._memory import join, recycled
-from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount, widened
+from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount
 from padless.distributed._wire import Message
 from padless.ops.tables import sum_by_id
 
 CHUNK_BYTES = 2**24  # of rows in one exchange, when a whole table is moved
-_MOST_PENDING = 16  # gradients of one table, before they are summed to save memory
+_MAX_PENDING = 16  # gradients of one table, before they are summed to save memory
 
 
 class Gradient(NamedTuple):
@@ -125,16 +127,17 @@ class ShardedTable:
         """Keep the gradient of the rows that were fetched for `routed`, until the next step."""
         ids, _, sizes = routed
         if grad.is_sparse:
-            is_coalesced, rows, grad = grad.is_coalesced(), grad._indices()[0], grad._values()
+            is_coalesced, rows = grad.is_coalesced(), _torch.sparse_indices(grad)[0]
+            grad = _torch.sparse_values(grad)
             if not is_coalesced:
                 rows, grad = sum_by_id(rows, grad)
             if rows.shape != ids.shape:  # padding, and ids that first and last pass over
                 rows = rows.cpu()
                 ends = torch.searchsorted(rows, rows.new_tensor([0, *sizes]).cumsum(0))
                 ids, sizes = ids[rows], ends.diff().tolist()
-        values = grad.detach().to("cpu", widened(self.dtype)).contiguous()
+        values = grad.detach().to("cpu", wide_dtype(self.dtype)).contiguous()
         self._pending.append(Gradient(ids, values, sizes))
-        if len(self._pending) > _MOST_PENDING:
+        if len(self._pending) > _MAX_PENDING:
             self._pending = [self._merged()]
 
     def _merged(self) -> Gradient:
