@@ -3,6 +3,7 @@
 import torch
 from support import assert_near
 
+import padless
 from padless.ops.recurrent import (
     CELLS,
     KEEP_NOTHING,
@@ -84,7 +85,9 @@ def leaves(layer, dtype, prepare=lambda tensor: tensor):
 def check_layer(layer, dtype=torch.float32, prepare=lambda tensor: tensor, tolerance=None):
     ours, our_leaves = leaves(layer, dtype, prepare)
     theirs, their_leaves = leaves(layer, torch.float64)
-    keep = KEEP_STATES if CELLS[layer.cell].has_c else KEEP_NOTHING
+    # Asking for the cells would make the torch back end take the reference's own loop.
+    with_cells = CELLS[layer.cell].has_c and padless.backend(layer.x.device) != "torch"
+    keep = KEEP_STATES if with_cells else KEEP_NOTHING
     actual = [part for part in run_layer(ours._replace(keep=keep)) if part is not None]
     expected = [part for part in _reference.forward(theirs._replace(keep=keep)) if part is not None]
     with torch.no_grad():

@@ -64,6 +64,7 @@ def op_calls():
     yield padless.dropout_add, {"x": floats(6, 4), "y": floats(6, 4), "p": 0.5, "training": True}
     yield padless.dropout_add, {"x": ragged(floats(6, 4)), "y": ragged(floats(6, 4))}
     yield padless.accelerate, {"model": torch.nn.Identity()}
+    yield padless.undo_accelerate, {"model": torch.nn.Identity()}
     yield padless.backend, {"device": "meta"}
 
 

@@ -27,6 +27,7 @@ def backends_at_hand():
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = backends_at_hand()
+KERNELS = [backend for backend in BACKENDS if backend.name not in ("torch", "reference")]
 
 # The most relative error allowed against float64.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}

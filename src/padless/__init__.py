@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from padless import nn, optim
 from padless._backend import backend
 from padless._core.late_errors import check_errors
-from padless.nn._accelerate import accelerate
+from padless.nn._accelerate import accelerate, undo_accelerate
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.pool import pool
@@ -33,6 +33,7 @@ __all__ = [
     "nn",
     "optim",
     "pool",
+    "undo_accelerate",
 ]
 
 # These take long to import, so that waits until they are first used.

@@ -74,6 +74,15 @@ def observed() -> bool:
     return dispatch_modes() > 0 or _profiler._is_profiler_enabled
 
 
+_dispatch_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", list)
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each active `FlopCounterMode`. Importing that would import Triton."""
+    counters = [getattr(mode, "counter", None) for mode in _dispatch_stack()]
+    return [each.flop_registry for each in counters if hasattr(each, "flop_registry")]  # type: ignore[union-attr]
+
+
 # The compiler and the exporter.
 
 

@@ -101,7 +101,11 @@ def test_every_op_of_a_training_step_passes_opcheck():
     with Recorder() as backward:
         gradients(model, output)
     names = {op.name() for op in forward.calls | backward.calls}
-    assert {"padless::dropout_add", "padless::recurrent", "padless::recurrent_backward"} < names
+    assert {
+        "padless::dropout_add",
+        "padless::recurrent_layer",
+        "padless::recurrent_layer_backward",
+    } < names
     for op, args in (backward.calls | forward.calls).items():
 
         def fresh(tensor, op=op):

@@ -98,11 +98,7 @@ def test_vmap_draws_a_mask_for_each_example():
     assert not torch.equal(out[0], out[1])
 
 
-def test_a_device_with_no_kernels_uses_the_reference_and_says_so_once(recwarn):
-    assert [padless.backend("mps") for _ in range(2)] == ["reference"] * 2
-    assert [str(warning.message) for warning in recwarn] == [
-        "padless is using its slower reference back end: it has no kernels for mps devices."
-    ]
+def test_the_meta_device_gives_shapes():
     x = torch.empty(5, 2, 3, device="meta")
     output, _ = padless.nn.LSTM(3, 4, device="meta")(padless.dropout_add(x, x))
     assert output.shape == (5, 2, 4)

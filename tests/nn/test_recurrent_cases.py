@@ -202,14 +202,6 @@ def test_the_denormal_flag_is_restored():
     assert torch.tensor(1e-30) * 1e-10 > 0
 
 
-def test_inference_allocates_only_its_results():
-    lstm, x = LSTM(3, 4), torch.randn(5, 2, 3)
-    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
-        lstm(x)
-    (call,) = (event for event in profile.events() if event.name == "padless::recurrent_layer")
-    assert call.concrete_inputs[-2] == 0  # KEEP_NOTHING
-
-
 X = torch.zeros(3, 2, 4)
 ROWS = Ragged.from_lengths(torch.zeros(3, 4), [2, 1])
 STATE = torch.zeros(1, 2, 6)

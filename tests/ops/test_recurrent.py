@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import LAYOUTS, OPTIONS, check_layer, leaves, make_layer
-from support import assert_near, strided, thread_counts
+from support import KERNELS, assert_near, strided, thread_counts
 
 from padless.ops.recurrent import (
     CELLS,
@@ -82,11 +82,21 @@ def test_gates_are_returned_and_differentiable(backend, cell):
         assert_near(our_grad, their_grad)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", [name for name, cell in CELLS.items() if cell.derivative])
 def test_supplied_gates_give_the_gradients_before_the_activations(backend, cell):
+    check_supplied_gates(backend, cell, [4, 4, 4])
+
+
+@pytest.mark.parametrize("backend", KERNELS, indirect=True, ids=lambda backend: backend.name)
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_kernels_take_supplied_gates_of_any_cell_and_lengths(backend, cell):
+    check_supplied_gates(backend, cell, [3, 0, 4])
+
+
+def check_supplied_gates(backend, cell, lengths):
     # With an identity for W_ih, those are the gradients of x.
     width = CELLS[cell].gates * 19
-    layer = make_layer(cell, [3, 0, 4], width, 19, "time_major", {"state"}, backend.device)
+    layer = make_layer(cell, lengths, width, 19, "time_major", {"state"}, backend.device)
     layer.weights[0].input.copy_(torch.eye(width))
     exact, _ = leaves(layer, torch.float64)
     result = _reference.forward(exact._replace(keep=KEEP_GATES))

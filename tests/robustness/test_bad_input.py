@@ -114,7 +114,12 @@ def test_every_public_function_and_layer_is_called():
         if module in (nn, optim) or (name.islower() and inspect.isfunction(getattr(module, name)))
     ]
     called = {function.__name__ for function, _ in CALLS}
-    assert set(public) - called == {"ancestry", "global_scope", "scope_guard"}  # which take no data
+    assert set(public) - called == {
+        "ancestry",
+        "check_errors",
+        "global_scope",
+        "scope_guard",
+    }  # which take no data
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def define_op(
     save: Callable[[Any, Any], tuple[Any, Sequence[Tensor | None]]] | None = None,
     reference: Callable[[Any], Any] | None = None,
     onnx: Callable[..., Any] | None = None,
+    flops: Callable[..., int] | None = None,
     mutates: Sequence[str] = (),
     contiguous: bool = False,
 ) -> Callable[[Callable[P, R]], "Op[P, R]"]:
@@ -70,12 +71,13 @@ def define_op(
         reference: The op in plain PyTorch. It stands in for `backward` under `create_graph=True`
             and `vmap`, and needs the whole call to have been kept.
         onnx: Takes the same arguments, and computes the result from operators that ONNX has.
+        flops: Takes the same arguments, and counts the operations for `FlopCounterMode`.
         mutates: The arguments that are written in place.
         contiguous: Whether the function needs contiguous tensors. Eager callers see to that, but a
             recorded graph may be run on other strides.
     """
     return lambda function: Op(
-        name, function, fake, backward, save, reference, onnx, mutates, contiguous
+        name, function, fake, backward, save, reference, onnx, flops, mutates, contiguous
     )
 
 
@@ -91,6 +93,7 @@ class Op(Generic[P, R]):
         save: Any,
         reference: Any,
         onnx: Callable[..., Any] | None,
+        flops: Any,
         mutates: Sequence[str],
         contiguous: bool,
     ) -> None:
@@ -98,6 +101,7 @@ class Op(Generic[P, R]):
         returns = hints.pop("return")
         self._function: Callable[..., Any] = function
         self._backward, self._save, self._reference = backward, save, reference
+        self._name, self._flops = name, flops
         parameters = inspect.signature(function).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._parameters = Fields(_as_tuple, hints, defaults)
@@ -116,7 +120,8 @@ class Op(Generic[P, R]):
         decompose_on_export(f"padless::{name}", self._on_flat(translate))
         if backward is not None:
             (self.fields,) = self._parameters.nodes
-            self._tells_forward = "for_backward" in self.fields.make._fields
+            names = self.fields.make._fields
+            self._flag_at = names.index("for_backward") if "for_backward" in names else None
             self.registered.register_autograd(self._traced_backward, setup_context=self._set_up)
             methods = {"forward": staticmethod(self._eager_forward)}
             methods["backward"] = staticmethod(self._eager_backward)  # type: ignore[assignment]
@@ -139,11 +144,16 @@ class Op(Generic[P, R]):
         return self._parameters.flatten(args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
+        if self._flops is not None and not tracing():
+            for formulas in _torch.flop_registries():
+                formulas[getattr(torch.ops.padless, self._name)] = lambda *_, **__: self._flops(
+                    *args
+                )
         return self._unflatten_result(self.registered(*self._parameters.flatten(args)))
 
     def _record(self, call: Any, rest: list[Any], tensors: list[Any]) -> Any:
-        if self._tells_forward:
-            call = call._replace(for_backward=True)
+        if (at := self._flag_at) is not None:
+            call, rest[at] = self.fields.make(*call[:at], True, *call[at + 1 :]), True
         if tracing():
             return self._dispatch((call,))
         # Autograd does not look inside a NamedTuple, so its tensors are passed again after it.

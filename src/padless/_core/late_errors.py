@@ -46,7 +46,7 @@ def check_errors() -> None:
     Example:
         >>> check_errors()
     """
-    if (records or _copies) and not _capturing():
+    if (records or _copies) and not capturing():
         _synchronize()
         raise_deferred(wait=True)
 
@@ -100,7 +100,7 @@ def raise_deferred(wait: bool = False) -> None:
     for record in records:
         if record.words[0]:
             faulted = True
-    if not (faulted or _copies) or _capturing():
+    if not (faulted or _copies) or capturing():
         return
     with _lock:
         error = _check_copies(wait or faulted)
@@ -112,8 +112,8 @@ def raise_deferred(wait: bool = False) -> None:
         raise error
 
 
-def _capturing() -> bool:
-    """Asking after an event, or waiting, would break a capture."""
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured, which a wait or a query of an event would break."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

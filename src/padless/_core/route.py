@@ -51,8 +51,8 @@ def tracing() -> bool:
 
 
 def is_plain_inference() -> bool:
-    """Whether a call would reach its kernel with nothing to record, report or convert."""
-    return not (torch.is_grad_enabled() or tracing() or _torch.observed() or _torch.any_autocast())
+    """Whether a call that is not being traced has nothing to record, report or convert."""
+    return not (torch.is_grad_enabled() or _torch.observed() or _torch.any_autocast())
 
 
 def is_batched(grad: Tensor | None) -> bool:

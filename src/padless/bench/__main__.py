@@ -17,6 +17,7 @@ SUITES = [
     "recurrent",
     "recurrent_options",
     "serving",
+    "torch_backend",
     "scaling",
     "embedding_bag",
     "sparse_step",

@@ -23,7 +23,7 @@ CELLS = ("LSTM", "GRU")
 
 def run(settings: Settings) -> Iterator[Row]:
     for train, workload, cell in product((True, False), settings.chosen(SEQUENCES), CELLS):
-        yield _row(workload, cell, train, settings)
+        yield ragged_row(workload, cell, train, settings)
 
 
 def twins(cell: str, inputs: int, hidden: int, settings: Settings) -> tuple[Any, Any]:
@@ -41,7 +41,9 @@ def random_batch(workload: Sequences, settings: Settings) -> padless.Ragged:
     return padless.Ragged.from_lengths(values, workload.lengths).to(settings.device)
 
 
-def _row(workload: Sequences, cell: str, train: bool, settings: Settings) -> Row:
+def ragged_row(
+    workload: Sequences, cell: str, train: bool, settings: Settings, title: str = "Recurrent layers"
+) -> Row:
     ours, theirs = twins(cell, workload.inputs, workload.hidden, settings)
     batch = random_batch(workload, settings)
     rows: list[Tensor] = [row for row in batch.values.split(workload.lengths.tolist()) if len(row)]
@@ -61,7 +63,7 @@ def _row(workload: Sequences, cell: str, train: bool, settings: Settings) -> Row
         **buckets,
     }
     notes = {}
-    if not train:
+    if not train and padless.backend(settings.device) != "torch":
         lengths = torch.tensor([len(row) for row in rows], dtype=torch.int32)
         feed = {"x": rnn.pad_sequence(rows), "lengths": lengths}
         notes = peers.add_onnx_runtime(calls, theirs, feed)
@@ -73,7 +75,7 @@ def _row(workload: Sequences, cell: str, train: bool, settings: Settings) -> Row
     weights = ours.weight_ih_l0.numel() + ours.weight_hh_l0.numel()
     operations = (6 if train else 2) * weights * batch.values.shape[0]
     limit = operations / _peak_rate() * 1e3 if on_cpu else None
-    return Row(f"Recurrent layers, {'training' if train else 'inference'}", name, ms, limit, notes)
+    return Row(f"{title}, {'training' if train else 'inference'}", name, ms, limit, notes)
 
 
 def _peak_rate() -> float:

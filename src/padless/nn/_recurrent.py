@@ -6,14 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from padless import _torch
 from padless._core.checks import Integers, check_probability
 from padless.nn._recurrent_base import (
+    TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,
     check_lstm_options,
-    only_torch_can,
     read_state,
+    unchecked_state,
 )
 from padless.nn._sequence_input import like_input, read_input, read_resets
 from padless.ops.recurrent import (
@@ -21,11 +23,12 @@ from padless.ops.recurrent import (
     KEEP_NOTHING,
     KEEP_STATES,
     Layer,
-    Result,
-    choose_route,
+    choose_shortcut,
     run_stack,
     serve,
+    writable,
 )
+from padless.ops.segments import check_batch_sizes
 from padless.ragged import Ragged
 
 Sequences = Ragged | PackedSequence | Tensor
@@ -33,6 +36,73 @@ Sequences = Ragged | PackedSequence | Tensor
 
 # torch.compile refuses any subclass of nn.LSTM or nn.GRU, so these derive from their base.
 class _Recurrent(RecurrentModule, nn.RNNBase):
+    def _shortcut(self, cell: str, theirs: Any, input: Any, hx: Any) -> tuple[Any, Any] | None:
+        """`forward` for a call that needs no op. `theirs` is torch's class of this layer."""
+        kind = type(input)
+        x = input._values if kind is Ragged else input.data if kind is PackedSequence else input
+        if not isinstance(x, Tensor):
+            return None
+        route = choose_shortcut(cell, x, self.proj_size, x is input)
+        if self._has_unusual_weights():
+            route = "torch"
+        if route == "cpu" and kind is not PackedSequence:
+            return self._serve(cell, x, input if kind is Ragged else None, hx)
+        if route != "torch" or kind is Ragged or self._has_options():
+            return None
+        # In evaluation mode torch's layer would run cuDNN without a backward pass.
+        usable = self.training or not (x.is_cuda and torch.is_grad_enabled())
+        return self._by_torch(theirs, input, hx) if usable else None
+
+    def _by_torch(self, theirs: Any, input: Any, hx: Any) -> tuple[Any, Any] | None:
+        if _torch.jit_tracing():
+            return theirs.forward(self, input, hx)
+        if packed := type(input) is PackedSequence:
+            x, sizes, _, batch = read_input(self.mode, input, None, False)
+            check_batch_sizes(self.mode, sizes, batch, x.shape[0])  # type: ignore[arg-type]
+        try:
+            output, state = theirs.forward(self, input, hx)
+        except TORCH_REFUSALS:
+            return None  # the long way takes more input, and explains what it does not take
+        return output if packed else writable(output), state
+
+    def _serve(self, cell: str, x: Tensor, rows: Ragged | None, hx: Any) -> tuple[Any, Any] | None:
+        shape, layers, hidden = x.shape, self.num_layers, self.hidden_size
+        if len(shape) != (3 if rows is None else 2) or shape[-1] != self.input_size:
+            return None
+        if self.training and (self.recurrent_dropout or (self.dropout and layers > 1)):
+            return None
+        if rows is not None:
+            layout, batch, index = "ragged", rows._offsets.shape[0] - 1, rows._offsets
+        elif self.batch_first:
+            layout, batch, index = "batch_first", shape[0], None
+        else:
+            layout, batch, index = "time_major", shape[1], None
+        directions, has_c = 2 if self.bidirectional else 1, CELLS[cell].has_c
+        if (state := unchecked_state(hx, has_c, (layers * directions, batch, hidden))) is None:
+            return None
+        stack = []
+        for names in _suffixes(layers, directions):
+            stack.append([self._weights(suffix, False, True) for suffix in names])
+        layer = Layer(
+            cell,
+            x,
+            stack[0],
+            layout,
+            batch,
+            hidden,
+            index=index,
+            h0=state[0],
+            c0=state[1],  # type: ignore[arg-type]
+            cell_clip=self.cell_clip or 0.0,
+            forget_bias=self.forget_bias,
+        )
+        if (result := serve(layer, stack[1:])) is None:
+            return None
+        output, h, c, _, _ = result
+        if rows is not None:
+            output = Ragged._trusted(output, rows._offsets, rows._known_longest)  # type: ignore[assignment]
+        return output, (h, c) if has_c else h
+
     def _run(
         self, cell: str, input: Any, hx: Any, lengths: Integers | None, resets: Any, keep: int
     ) -> tuple[Any, Tensor, Any, Any]:
@@ -68,7 +138,13 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             proj_size=self.proj_size,
             keep=keep,
         )
-        output, h, c, cells, _ = self._run_stack(layer, deeper, suffixes)
+        inputs = self.input_size
+        for of_layer, names in zip([weights, *deeper], suffixes, strict=True):
+            for each, suffix in zip(of_layer, names, strict=True):
+                self._check_weights(op, layer, each, suffix, inputs)
+            inputs = directions * (self.proj_size or self.hidden_size)
+        dropouts = (self.dropout, self.recurrent_dropout) if self.training else (0.0, 0.0)
+        output, h, c, cells, _ = run_stack(layer, deeper, *dropouts)
 
         if unbatched:
             h, c = h.squeeze(1), None if c is None else c.squeeze(1)
@@ -76,19 +152,6 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             rank = input.unsorted_indices
             h, c = h.index_select(1, rank), None if c is None else c.index_select(1, rank)
         return like_input(input, output), h, c, None if cells is None else like_input(input, cells)
-
-    def _run_stack(self, layer: Layer, deeper: list[Any], suffixes: list[list[str]]) -> Result:
-        route, p, recurrent_p = choose_route(layer), 0.0, 0.0
-        if self.training:
-            p, recurrent_p = self.dropout if deeper else 0.0, self.recurrent_dropout
-        if not (p or recurrent_p) and (served := serve(layer, deeper, route)) is not None:
-            return served
-        inputs = self.input_size
-        for weights, names in zip([layer.weights, *deeper], suffixes, strict=True):
-            for each, suffix in zip(weights, names, strict=True):
-                self._check_weights(self.mode, layer, each, suffix, inputs)
-            inputs = len(weights) * (self.proj_size or self.hidden_size)
-        return run_stack(layer, deeper, route, p, recurrent_p)
 
     def _read_state(self, cell: str, hx: Any, x: Tensor, batch: int | None) -> tuple[Any, Any]:
         """`batch` is None for one sequence with no batch dimension."""
@@ -182,8 +245,8 @@ class LSTM(_Recurrent):
             The final state of an empty sequence is its initial one.
         """
         plain = lengths is None and resets is None and not return_cells
-        if plain and only_torch_can(input) and not self._options():
-            return nn.LSTM.forward(self, input, hx)  # type: ignore[arg-type]
+        if plain and (found := self._shortcut("lstm", nn.LSTM, input, hx)) is not None:
+            return found
         keep = KEEP_STATES if return_cells else KEEP_NOTHING
         output, h, c, cells = self._run("lstm", input, hx, lengths, resets, keep)
         return (output, (h, c), cells) if return_cells else (output, (h, c))
@@ -236,9 +299,10 @@ class GRU(_Recurrent):
         resets: Sequences | None = None,
     ) -> tuple[Any, Tensor]:
         """Return `output, h`. The arguments are those of `LSTM.forward`, with `hx` one tensor."""
-        if lengths is None and resets is None and only_torch_can(input) and not self._options():
-            return nn.GRU.forward(self, input, hx)  # type: ignore[arg-type]
         cell = "gru" if self.reset_after else "gru_reset_before"
+        plain = lengths is None and resets is None
+        if plain and (found := self._shortcut(cell, nn.GRU, input, hx)) is not None:
+            return found
         output, h, _, _ = self._run(cell, input, hx, lengths, resets, KEEP_NOTHING)
         return output, h
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
 from padless._core.checks import check_floats, check_same_device
@@ -17,8 +16,13 @@ from padless.ops.recurrent import CELLS, Layer, Weights
 
 Device = torch.device | str | int | None
 
+# How torch's layers refuse input.
+TORCH_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
+
 _NAMES = Weights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")  # type: ignore[arg-type]
 _OPTIONS = ("peephole", "cell_clip", "forget_bias", "reset_after", "recurrent_dropout")
+_COMPUTED: Any = object()
+_PLAIN = {nn.Parameter, Tensor, type(None)}
 
 
 class RecurrentModule(Module):
@@ -34,31 +38,41 @@ class RecurrentModule(Module):
     hidden_size: int
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + "".join(f", {n}={getattr(self, n)}" for n in self._options())
+        changed = [n for n in _OPTIONS if getattr(self, n) != getattr(RecurrentModule, n)]
+        return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in changed)
 
-    def _options(self) -> list[str]:
-        """The options in use that torch's layer lacks."""
-        return [name for name in _OPTIONS if getattr(self, name) != getattr(RecurrentModule, name)]
+    def _has_options(self) -> bool:
+        options = self.peephole or self.cell_clip or self.forget_bias or self.recurrent_dropout
+        return bool(options) or not self.reset_after
+
+    def _has_unusual_weights(self) -> bool:
+        """Such as DTensors and quantized tensors, which only torch's own functions understand."""
+        if torch.compiler.is_compiling():
+            return False
+        return not _PLAIN.issuperset(map(type, _torch.own_parameters(self).values()))
 
     def _add_peephole(self, suffix: str, like: Tensor) -> None:
         bound = self.hidden_size**-0.5  # as for every other weight
         weight = like.new_empty(3, self.hidden_size).uniform_(-bound, bound)
         self.register_parameter(f"weight_peephole{suffix}", nn.Parameter(weight))
 
-    def _weights(self, suffix: str, projected: bool = False) -> Weights:
-        """They are looked up on each call, as weight norm and parametrizations replace them."""
-        own, bias = _torch.own_parameters(self), self.bias
+    def _weight(self, name: str, missing: object) -> Any:
+        own = _torch.own_parameters(self)
+        return own[name] if name in own else getattr(self, name)
 
-        def weight(name: str) -> Any:
-            return own[name] if name in own else getattr(self, name)
+    def _weights(self, suffix: str, projected: bool = False, stored: bool = False) -> Weights:
+        """They are looked up on each call, as weight norm and parametrizations replace them.
 
+        With `stored`, one that would have to be computed is `_COMPUTED`, which no kernel takes.
+        """
+        weight, bias = _torch.own_parameters(self).get if stored else self._weight, self.bias
         return Weights(
-            weight("weight_ih" + suffix),
-            weight("weight_hh" + suffix),
-            weight("bias_ih" + suffix) if bias else None,
-            weight("bias_hh" + suffix) if bias else None,
-            weight("weight_hr" + suffix) if projected else None,
-            weight("weight_peephole" + suffix) if self.peephole else None,
+            weight("weight_ih" + suffix, _COMPUTED),
+            weight("weight_hh" + suffix, _COMPUTED),
+            weight("bias_ih" + suffix, _COMPUTED) if bias else None,
+            weight("bias_hh" + suffix, _COMPUTED) if bias else None,
+            weight("weight_hr" + suffix, _COMPUTED) if projected else None,
+            weight("weight_peephole" + suffix, _COMPUTED) if self.peephole else None,
         )
 
     def _check_weights(self, op: str, layer: Layer, w: Weights, suffix: str, inputs: int) -> None:
@@ -107,11 +121,16 @@ def read_state(
     return h0, c0
 
 
-def only_torch_can(input: Any) -> bool:
-    """Whether a call needs torch's own `forward`: complex numbers, or `torch.jit.trace`."""
-    x = input.data if isinstance(input, PackedSequence) else input
-    # torch 2.11 cannot compile the private flag that the ops read.
-    return isinstance(x, Tensor) and (x.is_complex() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+def unchecked_state(hx: Any, has_c: bool, shape: tuple[int, ...]) -> tuple[Any, Any] | None:
+    """`h0` and `c0` for `serve`, whose kernel checks all but their shape; None if that is wrong."""
+    if hx is None:
+        return None, None
+    if not has_c:
+        return (hx, None) if type(hx) is Tensor and hx.shape == shape else None
+    if type(hx) not in (tuple, list) or len(hx) != 2:
+        return None
+    h0, c0 = hx
+    return hx if type(h0) is type(c0) is Tensor and h0.shape == c0.shape == shape else None
 
 
 def _is_like(value: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:

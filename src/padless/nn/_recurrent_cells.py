@@ -6,67 +6,77 @@ import torch
 from torch import Tensor, nn
 
 from padless._core.checks import check_floats
-from padless._core.dtypes import autocasts
 from padless.nn._recurrent_base import (
+    TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,
     check_lstm_options,
-    only_torch_can,
     read_state,
+    unchecked_state,
 )
-from padless.ops.recurrent import CELLS, Layer, Result, choose_route, run_layer, serve
+from padless.ops.recurrent import CELLS, Layer, Result, Weights, choose_shortcut, run_layer, serve
 
 
 class _Cell(RecurrentModule, nn.RNNCellBase):
-    def _step(self, op: str, cell: str, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
+    def _step(self, op: str, cell: str, theirs: Any, x: Any, hx: Any) -> Any:
+        """`forward`. `theirs` is torch's class of this cell."""
+        route = choose_shortcut(cell, x, 0, True) if isinstance(x, Tensor) else None
+        if self._has_unusual_weights() or not (self.input_size and self.hidden_size):
+            route = "torch"
+        if route == "cpu" and (found := self._serve(cell, x, hx)) is not None:
+            return found
+        if route == "torch" and not self._has_options():
+            try:
+                return theirs.forward(self, x, hx)
+            except TORCH_REFUSALS:
+                pass  # the long way explains what it does not take
+
         shape = check_floats(op, "input", x).shape
         if len(shape) not in (1, 2):
             raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(shape)}.")
         check_input(op, x, self.input_size)
-        batch, hidden, has_c = (
-            shape[0] if len(shape) == 2 else 1,
-            self.hidden_size,
-            CELLS[cell].has_c,
-        )
+        batch, hidden = shape[0] if len(shape) == 2 else 1, self.hidden_size
         state, h0, c0 = (*shape[:-1], hidden), None, None
         if hx is not None:
-            h0, c0 = read_state(op, hx, state, state if has_c else None, x)
-        layer = Layer(
+            given = read_state(op, hx, state, state if CELLS[cell].has_c else None, x)
+            h0, c0 = (None if each is None else each.view(1, batch, hidden) for each in given)
+        layer = self._layer(cell, x.view(1, batch, shape[-1]), batch, self._weights(""), h0, c0)
+        self._check_weights(op, layer, layer.weights[0], "", self.input_size)
+        _, h, c, _, _ = run_layer(layer)
+        # Copies, because truncated backpropagation calls `detach_`, which a view refuses.
+        h = torch.view_copy(h, state)
+        return h if c is None else (h, torch.view_copy(c, state))
+
+    def _serve(self, cell: str, x: Tensor, hx: Any) -> Any:
+        shape, has_c = x.shape, CELLS[cell].has_c
+        if len(shape) != 2 or shape[1] != self.input_size:
+            return None
+        batch, hidden = shape[0], self.hidden_size
+        # The kernel counts a state's elements, so needs no dimension for the direction.
+        if (state := unchecked_state(hx, has_c, (batch, hidden))) is None:
+            return None
+        layer = self._layer(cell, x.unsqueeze(0), batch, self._weights("", False, True), *state)
+        h, c = x.new_empty(batch, hidden), x.new_empty(batch, hidden) if has_c else None
+        # The one step's output is the final h.
+        if serve(layer, (), Result(h, h, c)) is None:
+            return None
+        return (h, c) if has_c else h
+
+    def _layer(self, cell: str, x: Tensor, batch: int, w: Weights, h0: Any, c0: Any) -> Layer:
+        clip, forget = float(self.cell_clip or 0), float(self.forget_bias)
+        return Layer(
             cell,
-            x.unsqueeze(0) if len(shape) == 2 else x.view(1, 1, -1),
-            [self._weights("")],
+            x,
+            [w],
             "time_major",
             batch,
-            hidden,
-            h0=h0,  # the CPU kernel needs no leading dimension
+            self.hidden_size,
+            h0=h0,
             c0=c0,
-            cell_clip=float(self.cell_clip or 0),
-            forget_bias=float(self.forget_bias),
+            cell_clip=clip,
+            forget_bias=forget,
         )
-        route = choose_route(layer)
-        if route == "cpu" and not torch.is_grad_enabled():
-            h, c = x.new_empty(state), x.new_empty(state) if has_c else None
-            # The one step's output is the final h.
-            if serve(layer, (), route, into=Result(h, h, c)) is not None:
-                return h, c
-
-        self._check_weights(op, layer, layer.weights[0], "", self.input_size)
-        plain = not (self.peephole or self.cell_clip or self.forget_bias or autocasts(x))
-        if route == "torch" and plain and len(shape) == 2 and (kernels := CELLS[cell].torch):
-            h0 = x.new_zeros(state) if h0 is None else h0
-            hx = (h0, h0 if c0 is None else c0) if has_c else h0
-            found = kernels.step(x, hx, *layer.weights[0][:4])
-            return found if has_c else (found, None)
-
-        h0, c0 = (None if s is None else s.view(1, batch, hidden) for s in (h0, c0))
-        _, h, c, _, _ = run_layer(layer._replace(h0=h0, c0=c0), route)
-        # Copies, because truncated backpropagation calls `detach_`, which a view refuses.
-        return torch.view_copy(h, state), None if c is None else torch.view_copy(c, state)
-
-    def _needs_torch(self, x: Any) -> bool:
-        unusual = only_torch_can(x) or not (self.input_size and self.hidden_size)
-        return unusual and not self._options()
 
 
 class LSTMCell(_Cell):
@@ -103,9 +113,7 @@ class LSTMCell(_Cell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        if self._needs_torch(input):
-            return nn.LSTMCell.forward(self, input, hx)  # type: ignore[arg-type]
-        return self._step("LSTMCell", "lstm", input, hx)
+        return self._step("LSTMCell", "lstm", nn.LSTMCell, input, hx)
 
 
 class GRUCell(_Cell):
@@ -130,7 +138,5 @@ class GRUCell(_Cell):
         self.reset_after = reset_after
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if self._needs_torch(input):
-            return nn.GRUCell.forward(self, input, hx)  # type: ignore[arg-type]
         cell = "gru" if self.reset_after else "gru_reset_before"
-        return self._step("GRUCell", cell, input, hx)[0]
+        return self._step("GRUCell", cell, nn.GRUCell, input, hx)

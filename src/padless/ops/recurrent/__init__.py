@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from padless._core.dtypes import autocasts, result_dtype, wide_dtype
-from padless._core.route import Route, is_plain_inference, tracing
+from padless._core.route import Route, tracing
 from padless.ops.dropout_add import dropout
 from padless.ops.recurrent import _cpu, _op, _reference, _released, _supplied, _torch  # noqa: F401
 from padless.ops.recurrent._buffers import empty_result, map_floats, map_weights
@@ -20,7 +20,8 @@ from padless.ops.recurrent._layer import (
     Upstream,
     Weights,
 )
-from padless.ops.recurrent._route import choose_route
+from padless.ops.recurrent._route import choose_route, choose_shortcut
+from padless.ops.recurrent._torch import writable
 from padless.ops.recurrent.cells import CELLS
 
 __all__ = [
@@ -33,17 +34,18 @@ __all__ = [
     "Result",
     "Upstream",
     "Weights",
-    "choose_route",
+    "choose_shortcut",
     "layer_gradients",
     "run_layer",
     "run_stack",
     "serve",
+    "writable",
 ]
 
 
-def run_layer(layer: Layer, route: Route | None = None) -> Result:
+def run_layer(layer: Layer) -> Result:
     """Run `layer` under autograd. Results have the dtype of `x`, or autocast's if that is on."""
-    route = route or choose_route(layer)
+    route = choose_route(layer)
     if route == "cpu" and layer.x.dtype == torch.float32 and not autocasts(layer.x):
         result = _op.forward(layer)
         return result if layer.keep == KEEP_GATES else _as_asked(layer, result)
@@ -61,16 +63,13 @@ def run_layer(layer: Layer, route: Route | None = None) -> Result:
 
 
 def run_stack(
-    layer: Layer, deeper: Sequence[list[Weights]], route: Route, p: float, recurrent_p: float
+    layer: Layer, deeper: Sequence[list[Weights]], p: float, recurrent_p: float
 ) -> Result:
     """Run `layer`, and on top of it layers with the `deeper` weights.
 
     The initial and final states hold those of every layer, and `keep` applies to the last. There
     is dropout of `p` between layers, and of `recurrent_p` on the state that the products see.
     """
-    whole = route == "torch" and not recurrent_p and not tracing() and not autocasts(layer.x)
-    if whole and _torch.takes_as_it_is(layer) and layer.x.numel():
-        return _torch.run_stack(layer, deeper, p)
 
     def run(each: Layer, depth: int) -> Result:
         if p and depth:
@@ -78,26 +77,23 @@ def run_stack(
         if recurrent_p:
             ones = each.x.new_ones(each.directions, each.batch, each.proj_size or each.hidden)
             each = each._replace(masks=dropout(ones, recurrent_p))
-        # The choice depends on the masks and on the width of the input.
-        return run_layer(each, None if depth or recurrent_p else route)
+        return run_layer(each)
 
     return _each_layer(run, layer, deeper)
 
 
 def serve(
-    layer: Layer, deeper: Sequence[list[Weights]], route: Route, into: Result | None = None
+    layer: Layer, deeper: Sequence[list[Weights]] = (), into: Result | None = None
 ) -> Result | None:
-    """What `run_stack` gives without dropout, by the shortest way, or None if that is not open.
+    """What `run_stack` gives without dropout, for a call that `choose_shortcut` gives to the CPU.
 
     One step at batch 1 is a few microseconds of arithmetic, and checking its arguments in Python
-    takes longer. Here the CPU kernel's own checks do, so the weights may be anything. The caller
-    then checks them, and either says what is wrong or goes the long way.
+    takes longer. Here the kernel's own checks do. If they refuse a tensor this gives None, and the
+    caller goes the long way, which either takes it or says what is wrong.
     """
-    if route != "cpu" or not is_plain_inference() or layer.x.dtype is not torch.float32:
-        return None
     try:
         if not deeper:
-            return _cpu.run(layer, into or empty_result(layer, layer.keep))
+            return _cpu.run(layer, into or empty_result(layer, KEEP_NOTHING))
         return _each_layer(lambda each, _: _cpu.run(each, empty_result(each)), layer, deeper)
     except ValueError:
         return None

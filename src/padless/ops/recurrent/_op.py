@@ -1,5 +1,6 @@
 """The registered ops of a recurrent layer, and its place in autograd."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -50,12 +51,19 @@ def _gradients_of_layer(given: BackwardPass) -> Layer:
     return wanted._replace(x=found.x, weights=weights, h0=found.h0, c0=found.c0)
 
 
+def _flops(layer: Layer) -> int:
+    """Of the products, at every row of `x`."""
+    weights = sum(w.input.numel() + w.hidden.numel() for w in layer.weights)
+    return 2 * weights * math.prod(layer.x.shape[:-1])
+
+
 @define_op(
     "recurrent_layer",
     fake=empty_result,
     save=_save,
     backward=_gradients_of_layer,
     onnx=_onnx.forward,
+    flops=_flops,
 )
 def forward(layer: Layer) -> Result:
     """Float32 on the CPU kernels. Other back ends take the dtypes that they can run."""
@@ -72,7 +80,9 @@ def _flatten(found: Gradients) -> _FlatGradients:
 
 
 @define_op(
-    "recurrent_layer_backward", fake=lambda layer, given: _flatten(empty_gradients(layer, given))
+    "recurrent_layer_backward",
+    fake=lambda layer, given: _flatten(empty_gradients(layer, given)),
+    flops=lambda layer, given: 2 * _flops(layer),
 )
 def backward(layer: Layer, given: Upstream) -> _FlatGradients:
     route = choose_route(layer)

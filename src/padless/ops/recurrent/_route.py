@@ -1,34 +1,60 @@
 """Which back end runs a recurrent layer."""
 
 import functools
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from padless import _torch as torch_names
 from padless._backend import is_forced, warn_once
 from padless._core.dtypes import autocasts
-from padless._core.route import Route, kernels, route_for, tracing
+from padless._core.late_errors import capturing
+from padless._core.route import Route, is_plain_inference, kernels, route_for, tracing
 from padless.ops.recurrent import _self_check, _torch
 from padless.ops.recurrent._layer import Layer
-from padless.ops.recurrent.cells import CELLS
+from padless.ops.recurrent.cells import CELLS, TorchKernels
 
 
 def choose_route(layer: Layer) -> Route:
-    """It reads only sizes, dtypes and options, so the layer's weights need not be checked yet."""
-    x = layer.x
-    route = route_for(x)
-    if route == "cpu" and x.dtype is torch.float32 and not layer.proj_size:
-        return route
-    if route in ("reference", "torch"):
-        return route
-    if layer.proj_size or x.dtype == torch.float64:
-        if not tracing():
-            reason, op = "proj_size" if layer.proj_size else "float64", CELLS[layer.cell].op
-            warn_once(f"padless has no fused {op} kernel for {reason}, and uses plain PyTorch.")
+    """It reads only sizes, dtypes and options, and no tensor's contents."""
+    route = _route_by_dtype(layer.cell, layer.x, layer.proj_size)
+    if route == "cpu" and layer.x.dtype is not torch.float32 and _torch_wins_in_16_bits(layer):
         return "torch"
+    if route == "triton" and not is_forced("triton") and not _triton_should_run(layer):
+        return "torch"
+    return route
+
+
+def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route | None:
+    """`choose_route` for a call with no lengths, resets or cells, where a module can skip the op.
+
+    Returns:
+        `"cpu"` if `serve` can take the call, `"torch"` if torch's own layer should take it when it
+        has no options, and otherwise None.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    if type(x) is not Tensor or x.is_complex() or torch_names.jit_tracing():
+        return "torch"
+    route = _route_by_dtype(cell, x, proj_size)
     if route == "cpu":
-        return "torch" if _torch_wins_in_16_bits(layer) else route
-    return route if is_forced("triton") or _triton_should_run(layer) else "torch"
+        return route if x.dtype is torch.float32 and is_plain_inference() else None
+    if route == "torch" or (route == "triton" and dense and not is_forced("triton")):
+        return "torch"
+    return None
+
+
+def _route_by_dtype(cell: str, x: Tensor, proj_size: int) -> Route:
+    route = route_for(x)
+    if not (proj_size or x.dtype is torch.float64) or route in ("reference", "torch"):
+        return route
+    if not tracing():
+        reason = "proj_size" if proj_size else "float64"
+        warn_once(
+            f"padless has no fused {CELLS[cell].op} kernel for {reason}, and uses plain PyTorch."
+        )
+    return "torch"
 
 
 def _torch_wins_in_16_bits(layer: Layer) -> bool:
@@ -37,8 +63,8 @@ def _torch_wins_in_16_bits(layer: Layer) -> bool:
     if tracing() or autocasts(x) or not _torch.takes_as_it_is(layer):
         return False
     too_few_to_repay = x.numel() < 8 * x.shape[-1]
-    # oneDNN has only the cell with a `c`, and only over several steps.
-    onednn = CELLS[layer.cell].has_c and x.dim() == 3 and x.numel() > layer.batch * x.shape[-1]
+    several_steps = x.dim() == 3 and x.numel() > layer.batch * x.shape[-1]
+    onednn = several_steps and cast(TorchKernels, CELLS[layer.cell].torch).onednn
     wide_enough = x.dtype == torch.bfloat16 and layer.batch >= 16
     return too_few_to_repay or (onednn and wide_enough and _has_bfloat16_products())
 
@@ -50,15 +76,16 @@ def _has_bfloat16_products() -> bool:
 
 def _triton_should_run(layer: Layer) -> bool:
     """No GPU timing says otherwise yet, so this leaves to torch whatever it is likely to win."""
-    if _torch.has_kernel(layer) and layer.index is None:
+    # A recorded graph may ask for gates, which torch's kernels do not give.
+    torch_can = _torch.has_kernel(layer) and layer.kept == layer.keep
+    if torch_can and layer.index is None:
         return False
-    # A graph's route is settled as it runs, when this is asked again.
-    if tracing():
+    if tracing():  # this is asked again as the graph runs
         return True
     triton = kernels(__package__, "triton")
-    if layer.x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if capturing():
         # The `torch` back end would have to read the lengths on the host.
         return not _self_check.has_failed(layer)
-    if _torch.has_kernel(layer) and not triton.suits(layer):
+    if torch_can and not triton.suits(layer):
         return False
     return _self_check.passes(layer, triton)

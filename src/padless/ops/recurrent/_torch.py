@@ -1,25 +1,25 @@
 """A recurrent layer from torch's own kernels: cuDNN, MIOpen, MPS or oneDNN.
 
 A dense or packed batch goes straight to them. Any other is sorted by length and run as a few dense
-chunks of time, each with the sequences that reach it. That pads less than buckets do and takes
-fewer steps, and it avoids torch's packed kernels, whose backward pass is quadratic on a CPU and
-which are cuDNN's slowest. An option that torch lacks takes the reference's loop.
+chunks of time, each with the sequences that reach it, which pads less than buckets do and takes
+fewer steps. It is packed only where that is faster. An option that torch lacks takes the
+reference's loop.
 """
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from padless._core.define import needs_grad
 from padless._core.dtypes import wide_dtype, without_autocast
 from padless.ops import segments
 from padless.ops.recurrent import _reference
 from padless.ops.recurrent._buffers import map_floats
 from padless.ops.recurrent._layer import KEEP_NOTHING, Layer, Result, Weights
-from padless.ops.recurrent.cells import CELLS
+from padless.ops.recurrent.cells import CELLS, TorchKernels
 
 # cuDNN says this when it copies weights that padless has cast or extended. A user cannot help it.
 warnings.filterwarnings("ignore", "RNN module weights are not part of", module=__name__)
@@ -51,7 +51,7 @@ def forward(layer: Layer) -> Result:
     if not has_kernel(layer) or layer.kept != KEEP_NOTHING or layer.x.numel() == 0:
         result = _reference.forward(layer)
     elif takes_as_it_is(layer):
-        return run_stack(layer)
+        return _whole(layer)
     else:
         result = _in_chunks(layer)
     dtype = layer.x.dtype
@@ -59,19 +59,21 @@ def forward(layer: Layer) -> Result:
     return rounded._replace(states=result.states)
 
 
-def run_stack(layer: Layer, deeper: Sequence[list[Weights]] = (), dropout: float = 0.0) -> Result:
-    """One call for a layer that torch `takes_as_it_is`, and for the `deeper` ones on top of it."""
-    x, cell = layer.x, CELLS[layer.cell]
-    count = (1 + len(deeper)) * len(layer.weights)
-    state = [_dense_state(layer.h0, x, count, layer.batch, layer.proj_size or layer.hidden)]
+def _whole(layer: Layer) -> Result:
+    x, cell, outer = layer.x, CELLS[layer.cell], (layer.directions, layer.batch)
+    state = [_dense_state(layer.h0, x, *outer, layer.proj_size or layer.hidden)]
     if cell.has_c:
-        state.append(_dense_state(layer.c0, x, count, layer.batch, layer.hidden))
+        state.append(_dense_state(layer.c0, x, *outer, layer.hidden))
     if layer.index is not None:
         segments.check_batch_sizes(cell.op, layer.index, layer.batch, x.shape[0])
-    stack = [[_with_forget_bias(layer, w) for w in each] for each in (layer.weights, *deeper)]
-    return Result(
-        *_call(layer, x, state, stack, dropout, layer.index, layer.layout == "batch_first")
-    )
+    weights = [_with_forget_bias(layer, w) for w in layer.weights]
+    output, *final = _call(layer, x, state, weights, layer.index, layer.layout == "batch_first")
+    return Result(writable(output), *final)
+
+
+def writable(output: Tensor) -> Tensor:
+    """torch's backward pass reads the output, and with any other back end users may write to it."""
+    return output.clone() if output.requires_grad else output
 
 
 def _dense_state(state: Tensor | None, x: Tensor, *shape: int) -> Tensor:
@@ -82,18 +84,16 @@ def _call(
     layer: Layer,
     x: Tensor,
     state: list[Tensor],
-    stack: list[list[Weights]],
-    dropout: float = 0.0,
+    weights: list[Weights],
     batch_sizes: Tensor | None = None,
     batch_first: bool = False,
 ) -> tuple[Tensor, ...]:
     """The output, `h`, and `c` if there is one."""
-    kernels: Any = CELLS[layer.cell].torch
-    flat = [weight for each in stack for w in each for weight in w if weight is not None]
-    biased = stack[0][0].input_bias is not None
-    # cuDNN has a backward pass only in training mode.
-    options = (flat, biased, len(stack), dropout, dropout > 0 or torch.is_grad_enabled())
-    hx, both = state if len(state) == 2 else state[0], len(stack[0]) == 2
+    kernels = cast(TorchKernels, CELLS[layer.cell].torch)
+    flat = [weight for w in weights for weight in w if weight is not None]
+    # One layer and no dropout. cuDNN has a backward pass only in training mode.
+    options = (flat, weights[0].input_bias is not None, 1, 0.0, torch.is_grad_enabled())
+    hx, both = state if len(state) == 2 else state[0], len(weights) == 2
     with without_autocast(x):
         if batch_sizes is None:
             return kernels.layer(x, hx, *options, both, batch_first)
@@ -119,7 +119,8 @@ class _Chunks:
         self.by_length = segments.length_order(cell.op, layer.layout, layer.index, layer.batch, x)
         per_token = 2 * cell.gates * layer.hidden * (x.shape[-1] + layer.hidden)
         call = _CALL_OPERATIONS["cpu" if x.is_cpu else "other"] / per_token + _CALL_TOKENS
-        self.shapes = self.by_length.chunks(most_padding=call)
+        self.packed = _packing_is_faster(layer)
+        self.shapes = self.by_length.chunks(most_padding=0 if self.packed else call)
         steps, counts = torch.tensor(self.shapes, dtype=torch.int64, device="cpu").view(-1, 2).T
         self.starts = segments.running_sum(counts.repeat_interleave(steps))  # of each step
         self.total = int(self.starts[-1])
@@ -130,6 +131,15 @@ class _Chunks:
         """By rank, where each sequence that is not empty ends."""
         lengths = self.by_length.lengths[: self.shapes[0][1]]
         return self.starts.index_select(0, lengths - 1) + torch.arange(len(lengths), device="cpu")
+
+
+def _packing_is_faster(layer: Layer) -> bool:
+    """Packed kernels are cuDNN's slowest. On a CPU, their backward pass is quadratic in the length,
+    and oneDNN has none, so they win only at inference of what oneDNN lacks.
+    """
+    x, kernels = layer.x, cast(TorchKernels, CELLS[layer.cell].torch)
+    onednn = kernels.onednn and x.dtype != torch.float64 and not layer.proj_size
+    return x.is_cpu and not onednn and not needs_grad(x, layer.h0, layer.c0, *layer.weights[0])
 
 
 def _in_chunks(layer: Layer) -> Result:
@@ -158,22 +168,37 @@ def _direction(layer: Layer, direction: int, chunks: _Chunks) -> Result:
 
     order = chunks.by_length.order.to(device)
     h0, c0 = _reference.initial_state(layer, direction, order)
-    state, outputs, ended = [h0[None], c0[None]][: 1 + CELLS[layer.cell].has_c], [], []
-    sizes = [steps * active for steps, active in chunks.shapes]
-    for part, (steps, active) in zip(x.split(sizes), chunks.shapes, strict=True):
-        ended.append(state[-1][0, active:])
-        state = [each[:, :active] for each in state]
-        output, *state = _call(layer, part.view(steps, active, -1), state, [[w]])
-        outputs.append(output.flatten(0, 1))
-
-    y, rank = torch.cat(outputs), segments.invert(order)
-    output = segments.gather_items(y, places)
+    state = [h0[None], c0[None]] if CELLS[layer.cell].has_c else [h0[None]]
+    y, state_parts = (_run_packed if chunks.packed else _run_dense)(layer, x, state, w, chunks)
+    output, rank = segments.gather_items(y, places), segments.invert(order)
     last = segments.gather_items(y, chunks.last_places().to(device))
     return Result(
         output=segments.scatter_items(output, rows, count) if padded else output,
         h=torch.cat([last, h0[last.shape[0] :]]).index_select(0, rank),
-        c=torch.cat([state[-1][0], *ended[::-1]]).index_select(0, rank),
+        c=torch.cat(state_parts).index_select(0, rank),
     )
+
+
+def _run_dense(
+    layer: Layer, x: Tensor, state: list[Tensor], w: Weights, chunks: _Chunks
+) -> tuple[Tensor, list[Tensor]]:
+    """The output, laid out like `x`, and the last part of the final state by rank, in pieces."""
+    outputs, ended = [], []
+    sizes = [steps * active for steps, active in chunks.shapes]
+    for part, (steps, active) in zip(x.split(sizes), chunks.shapes, strict=True):
+        ended.append(state[-1][0, active:])
+        state = [each[:, :active] for each in state]
+        output, *state = _call(layer, part.view(steps, active, -1), state, [w])
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs), [state[-1][0], *ended[::-1]]
+
+
+def _run_packed(
+    layer: Layer, x: Tensor, state: list[Tensor], w: Weights, chunks: _Chunks
+) -> tuple[Tensor, list[Tensor]]:
+    active, sizes = chunks.shapes[0][1], chunks.by_length.batch_sizes
+    output, *final = _call(layer, x, [each[:, :active] for each in state], [w], sizes)
+    return output, [final[-1][0], state[-1][0, active:]]
 
 
 def _holding_c(layer: Layer, x: Tensor, w: Weights, places: Tensor) -> tuple[Tensor, Weights]:
@@ -181,7 +206,7 @@ def _holding_c(layer: Layer, x: Tensor, w: Weights, places: Tensor) -> tuple[Ten
 
     The kernels return `c` only for a chunk's last step, and not for each sequence's own.
     """
-    kernels: Any = CELLS[layer.cell].torch
+    kernels = cast(TorchKernels, CELLS[layer.cell].torch)
     huge = min(torch.finfo(x.dtype).max / 2, 1e18)
     flags = x.new_ones(x.shape[0], 1).index_fill_(0, places, 0)
     column = x.new_tensor(kernels.hold).repeat_interleave(layer.hidden)[:, None] * huge

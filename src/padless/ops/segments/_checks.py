@@ -88,10 +88,10 @@ def check_batch_sizes(op: str, batch_sizes: Tensor, batch: int, total: int) -> N
     sizes = batch_sizes.tolist()
     if sizes != sorted(sizes, reverse=True):
         raise ValueError(f"{op}: batch_sizes must not increase, got {sizes}.")
-    if sum(sizes) != total or (sizes and not 0 <= sizes[-1] <= sizes[0] <= batch):
-        raise ValueError(
-            f"{op}: batch_sizes must be from 0 to {batch} and add up to {total}, got {sizes}."
-        )
+    if sizes and not 0 <= sizes[-1] <= sizes[0] <= batch:
+        raise ValueError(f"{op}: batch_sizes must be from 0 to {batch}, got {sizes}.")
+    if sum(sizes) != total:
+        raise ValueError(f"{op}: batch_sizes add up to {sum(sizes)}, but there are {total} values.")
 
 
 def _rows_at(level: int) -> str:

@@ -16,12 +16,12 @@ class TorchKernels(NamedTuple):
 
     Attributes:
         layer: Like `torch.lstm`.
-        step: Like `torch.lstm_cell`.
+        onednn: Whether that uses oneDNN on a CPU, and not a loop of its own.
         hold: If the cell has a `c`, the sign of a huge input to each gate that leaves it unchanged.
     """
 
     layer: Callable[..., Any]
-    step: Callable[..., Any]
+    onednn: bool
     hold: tuple[int, ...] = ()
 
 

@@ -54,7 +54,7 @@ GRU = Cell(
     saved_gates=4,
     has_c=False,
     step=_reset_after,
-    torch=TorchKernels(torch.gru, torch.gru_cell),
+    torch=TorchKernels(torch.gru, onednn=False),
     onnx=OnnxOperator("GRU", gate_order=(1, 0, 2), attributes={"linear_before_reset": 1}),
 )
 

@@ -48,7 +48,7 @@ LSTM = Cell(
     has_c=True,
     step=_step,
     forget_gate=1,
-    torch=TorchKernels(torch.lstm, torch.lstm_cell, hold=(-1, 1, 0, 0)),
+    torch=TorchKernels(torch.lstm, onednn=True, hold=(-1, 1, 0, 0)),
     onnx=OnnxOperator("LSTM", gate_order=(0, 3, 1, 2), peephole_order=(0, 2, 1)),
     derivative=Derivative(_step_backward, _product_inputs, _peephole_terms),
 )
