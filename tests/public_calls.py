@@ -171,6 +171,7 @@ def compat_calls():
     table = {"size": [5, 4], "param_attr": floats(5, 4), "padding_idx": 0}
     yield paddle.fused_embedding_seq_pool, {"input": ragged(ids()[:, None]), **table}
     yield paddle.sequence_pool, {"input": ragged(floats(6, 4)), "pool_type": "max"}
+    yield paddle.create_lod_tensor, {"data": floats(6, 4), "recursive_seq_lens": [LENGTHS]}
     yield paddle.fused_dropout_add, {"x": floats(3), "y": floats(3), "p": 0.5}
 
     for name in tensorflow.__all__:

@@ -1,13 +1,14 @@
 """Argument checks that several parts share. Each error names the op, the argument and the value."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
 from padless._core.dtypes import FLOAT_DTYPES
@@ -50,7 +51,7 @@ def check_integer(
     op: str, name: str, value: Any, least: int | None = None, most: int | None = None
 ) -> int:
     """Return `value` as an int. A traced size stays symbolic."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if not is_integer(value):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}.")
     number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if least is not None and most is not None and not least <= number <= most:
@@ -64,6 +65,39 @@ def check_probability(op: str, name: str, value: float) -> None:
     check_number(op, name, value)
     if not 0 <= value <= 1:
         raise ValueError(f"{op}: {name} must be between 0 and 1, got {value!r}.")
+
+
+def is_integer(value: Any) -> bool:
+    """Whether `operator.index` takes `value`, which is no bool. Every tensor has `__index__`."""
+    if isinstance(value, (int, torch.SymInt)):
+        return not isinstance(value, bool)
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return True
+
+
+def as_list(op: str, name: str, items: Iterable[Any]) -> list[Any]:
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a list or an iterable, got {items!r:.80}.") from None
+    return list(iterator)
+
+
+def check_packed(op: str, packed: PackedSequence) -> None:
+    """The types and shapes of a PackedSequence's parts, which anyone can put together by hand."""
+    for name, part in zip(packed._fields, packed, strict=True):
+        if part is None and name.endswith("indices"):
+            continue
+        if not isinstance(part, Tensor) or part.layout != torch.strided:
+            kind = part.layout if isinstance(part, Tensor) else type(part).__name__
+            raise TypeError(f"{op}: a PackedSequence's {name} must be a dense tensor, got {kind}.")
+        if part.dim() == 0 or (part.dim() > 1 and name != "data"):
+            raise ValueError(
+                f"{op}: a PackedSequence's {name} cannot have the shape {list(part.shape)}."
+            )
 
 
 def as_integers(op: str, name: str, data: Integers) -> Tensor:
@@ -108,6 +142,8 @@ def differ(size: int, other: int) -> bool:
 
 def check_fill(op: str, name: str, fill: float, dtype: torch.dtype) -> None:
     """torch would drop the fraction of a value that is to stand among integers."""
+    if fill is None or isinstance(fill, (str, list)) or getattr(fill, "ndim", 0):
+        raise TypeError(f"{op}: {name} must be a number, got {fill!r:.80}.")
     if not (dtype.is_floating_point or dtype.is_complex) and fill % 1 != 0:
         raise ValueError(
             f"{op}: {name} must be a whole number for values of {dtype}, got {fill!r}. Convert "

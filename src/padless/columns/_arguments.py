@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from padless._core.checks import is_integer
+
 
 # TensorFlow raises ValueError for both of these, and code that moves here may catch that.
 class WrongTypeError(TypeError, ValueError):
@@ -29,7 +31,7 @@ def check_key(op: str, name: str, key: object) -> str:
 
 
 def check_integer(op: str, name: str, value: Any, least: int = -(2**63)) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if not is_integer(value):
         raise WrongTypeError(f"{op}: {name} must be an integer, got {value!r:.80}.")
     if not least <= value < 2**63:
         bound = f"be at least {least}" if value < least else "fit in int64"

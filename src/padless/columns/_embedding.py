@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless._core.checks import check_choice, first_true
+from padless._core.checks import as_list, check_choice, first_true
 from padless.columns._arguments import WrongTypeError, check_integer, check_key
 from padless.columns._base import BuiltIn, CategoricalColumn, DenseColumn, check_categorical
 from padless.columns._feature import Feature, row_of
@@ -214,7 +214,8 @@ def shared_embeddings(
         shared_embedding_collection_name: The table's name. By default, made of the columns'.
     """
     op = "shared_embeddings"
-    sources = [check_categorical(op, column) for column in categorical_columns]
+    columns = as_list(op, "categorical_columns", categorical_columns)
+    sources = [check_categorical(op, column) for column in columns]
     if not sources:
         raise ValueError(f"{op}: categorical_columns is empty.")
     for source in sources:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
-from padless._core.checks import Integers
+from padless._core.checks import Integers, as_list, check_integer
 from padless.ragged import Packing, PackingError, Ragged, checked_lengths, from_list, unpad
 
 __all__ = [
@@ -77,7 +77,7 @@ def pad_packed_sequence(
     op = "pad_packed_sequence"
     packing = Packing.of(op, sequence)
     longest = packing.batch_sizes.shape[0]
-    width = longest if total_length is None else total_length
+    width = longest if total_length is None else check_integer(op, "total_length", total_length)
     if width < longest:
         raise ValueError(
             f"{op}: total_length must be at least the longest length, {longest}, got {width}."
@@ -97,9 +97,10 @@ def pad_sequence(
     padding_side: Literal["left", "right"] = "right",
 ) -> Tensor:
     """Pad `[length, ...]` tensors into `[T, B, ...]`, or `[B, T, ...]` if `batch_first`."""
-    rows = list(sequences)
+    rows = as_list("pad_sequence", "sequences", sequences)
     if rows and all(
-        isinstance(row, Tensor) and row.is_cpu and not row.requires_grad for row in rows
+        isinstance(row, Tensor) and row.is_cpu and row.dim() and not row.requires_grad
+        for row in rows
     ):
         # torch copies row by row. That is slow on a GPU and to differentiate, and fastest here.
         return rnn.pad_sequence(rows, batch_first, padding_value, padding_side)
@@ -116,7 +117,7 @@ def unpad_sequence(
 
 
 def _from_sequences(op: str, sequences: Iterable[Tensor]) -> Ragged:
-    rows = list(sequences)
+    rows = as_list(op, "sequences", sequences)
     if not rows:
         raise PackingError(f"{op}: sequences is empty. Use padless.Ragged, which can be.")
     for number, row in enumerate(rows):

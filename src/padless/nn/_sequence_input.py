@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padless._core.checks import Integers, as_integers, check_floats, check_same_device
+from padless._core.checks import (
+    Integers,
+    as_integers,
+    check_floats,
+    check_packed,
+    check_same_device,
+)
 from padless.ops.segments import Layout, offsets_from_lengths, to_device
 from padless.ragged import Ragged, with_same_rows
 
@@ -46,11 +52,15 @@ def read_input(op: str, input: Any, lengths: Integers | None, batch_first: bool)
     if isinstance(input, Ragged):
         offsets = input.offsets
         return SequenceInput(values, offsets, "ragged", offsets.shape[0] - 1)
+    check_packed(op, input)
     sizes = as_integers(op, "input.batch_sizes", input.batch_sizes)
     if input.sorted_indices is not None:
         # torch 2.11 would index by a meta tensor, and return uninitialised memory.
         for name in ("sorted_indices", "unsorted_indices"):
-            check_same_device(op, f"input.{name}", getattr(input, name), "input.data", values)
+            indices = getattr(input, name)
+            if (dtype := getattr(indices, "dtype", None)) not in (torch.int64, torch.int32):
+                raise TypeError(f"{op}: input.{name} must be int32 or int64, got {dtype}.")
+            check_same_device(op, f"input.{name}", indices, "input.data", values)
         batch = input.sorted_indices.shape[0]
     else:
         batch = max(int(sizes[0]), 0) if sizes.shape[0] else 0

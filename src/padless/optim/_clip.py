@@ -27,6 +27,11 @@ def clip_grad_norm_(
         >>> clip_grad_norm_(table, 1.0).item()
         2.0
     """
+    for name, value in (("max_norm", max_norm), ("norm_type", norm_type)):
+        try:
+            float(value)  # as in torch, "inf" and a tensor of one element will do
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"clip_grad_norm_: {name} must be a number, got {value!r}.") from None
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm_: max_norm must be at least 0, got {max_norm!r}.")
     params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))

@@ -80,6 +80,13 @@ def to_arrow(values: Any) -> Any:
     if isinstance(values, _ragged.Ragged):
         offsets, _ = values._rechecked("Ragged.to_arrow")
         return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(values.values))
+    if values.is_complex():
+        raise TypeError(f"Ragged.to_arrow: Arrow has no type for values of {values.dtype}.")
+    if 0 in values.shape[1:]:
+        raise ValueError(
+            f"Ragged.to_arrow: Arrow cannot hold values of shape {list(values.shape)}, whose "
+            "items are empty."
+        )
     if values.dim() > 1:
         return pa.FixedSizeListArray.from_arrays(to_arrow(values.flatten(0, 1)), values.shape[1])
     dtype = torch.float32 if values.dtype == torch.bfloat16 else values.dtype

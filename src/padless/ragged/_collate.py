@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from padless._core.checks import as_list
 from padless.ragged import _lists
 
 
@@ -30,12 +31,13 @@ def collate(samples: Sequence[Any], *, dense: Collection[str | int] = ()) -> Any
         >>> batch["clicks"].tolist(), batch["label"]
         ([[4, 7], []], tensor([1, 0]))
     """
-    if len(samples) == 0:
+    samples = as_list("collate", "samples", samples)
+    if not samples:
         raise ValueError("collate: samples is empty, so the batch's structure is unknown.")
     if isinstance(dense, str):
         raise TypeError(f"collate: dense must be a collection of fields, such as [{dense!r}].")
     unseen = set(dense)
-    batch = _collate("collate", list(samples), dense, unseen)
+    batch = _collate("collate", samples, dense, unseen)
     if unseen:
         raise ValueError(f"collate: dense names {list(unseen)}, but no sample has such a field.")
     return batch
@@ -84,8 +86,13 @@ def _collate_leaves(op: str, samples: list[Any]) -> Any:
         return samples
     if any(map(_lists.is_sequence, samples)):
         return _lists.from_list(op, samples, None, None)
-    if any(sample is None for sample in samples):
-        raise TypeError(f"{op}: sample {[s is None for s in samples].index(True)} is None.")
+    for number, sample in enumerate(samples):
+        if sample is None:
+            raise TypeError(f"{op}: sample {number} is None.")
+        if isinstance(sample, Mapping):
+            raise TypeError(
+                f"{op}: sample 0 has no fields, but sample {number} has {list(sample)}."
+            )
     return default_collate(samples)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padless._core.checks import first_true
+from padless._core.checks import check_packed, first_true
 from padless.ops import segments
 from padless.ops.segments import running_sum
 
@@ -58,6 +58,7 @@ class Packing(NamedTuple):
         """The layout of an existing PackedSequence, which may have been put together by hand."""
         if not isinstance(packed, PackedSequence):
             raise TypeError(f"{op}: expected a PackedSequence, got {type(packed).__name__}.")
+        check_packed(op, packed)
         data, batch_sizes, order, ranks = packed
         batch_sizes = batch_sizes.long()
         if (batch_sizes.diff() > 0).any() or (batch_sizes < 1).any():

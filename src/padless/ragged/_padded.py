@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
-
 import torch
 from torch import Tensor
 
 from padless import _torch
-from padless._core.checks import Integers, as_integers, check_fill
+from padless._core.checks import Integers, as_integers, check_fill, check_integer
 from padless._core.late_errors import await_checks
 from padless.ops import segments
 
@@ -66,7 +64,7 @@ def pad(
     lengths = segments.lengths_of(offsets)
     if width is None:
         width = longest if longest is not None else _fetch_longest(lengths)
-    elif not isinstance(width, torch.SymInt) and (width := operator.index(width)) < 0:
+    elif not isinstance(width, torch.SymInt) and (width := check_integer(op, "length", width)) < 0:
         raise ValueError(f"{op}: length must be at least 0, got {width}.")
     elif longest is None or longest > width:
         offsets, _ = segments.offsets_from_lengths(op, lengths, width=width)

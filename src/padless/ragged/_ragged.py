@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
-from padless._core.checks import Integers, as_integers, differ
+from padless._core.checks import Integers, as_integers, as_list, check_integer, differ
 from padless._core.late_errors import await_checks
 from padless.ops import segments
 from padless.ragged import _arrow, _indexing, _lists, _padded, _repr
@@ -96,9 +96,9 @@ class Ragged(Operators, Walkable):
             Ragged([[[1, 2], [3]], []], shape=(2, None, None))
         """
         op = "Ragged.from_list"
-        if ragged_dims is not None and ragged_dims < 1:
-            raise ValueError(f"{op}: ragged_dims must be at least 1, got {ragged_dims}.")
-        batch = _lists.from_list(op, list(rows), dtype, ragged_dims)
+        if ragged_dims is not None:
+            ragged_dims = check_integer(op, "ragged_dims", ragged_dims, 1)
+        batch = _lists.from_list(op, as_list(op, "rows", rows), dtype, ragged_dims)
         return batch if device is None else batch.to(device)
 
     @staticmethod

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless._core.checks import check_choice, check_floats, check_number, check_probability
+from padless._core.checks import (
+    as_list,
+    check_choice,
+    check_floats,
+    check_number,
+    check_probability,
+    is_integer,
+)
 from padless.compat.paddle._arguments import table_dtype, table_size
 from padless.compat.paddle._scope import ParamAttr, global_scope, next_name, watch_backward
 from padless.ops.dropout_add import Batch, Mode, check_options, dropout_add
@@ -153,7 +160,8 @@ def create_lod_tensor(
         [[[4], [7]], [[1]]]
     """
     op = "create_lod_tensor"
-    if len(recursive_seq_lens) == 0 or not all(hasattr(x, "__len__") for x in recursive_seq_lens):
+    recursive_seq_lens = as_list(op, "recursive_seq_lens", recursive_seq_lens)
+    if not recursive_seq_lens or not all(hasattr(x, "__len__") for x in recursive_seq_lens):
         raise ValueError(
             f"{op}: recursive_seq_lens must be a list of lists of lengths, such as [[2, 1]], got "
             f"{recursive_seq_lens!r:.80}."
@@ -214,7 +222,7 @@ def _skipped_id(op: str, padding_idx: int | None, rows: int) -> int:
     """The id that adds nothing. As in Paddle, it need not be a row of the table."""
     if padding_idx is None:
         return -1
-    if isinstance(padding_idx, bool) or not hasattr(padding_idx, "__index__"):
+    if not is_integer(padding_idx):
         raise TypeError(f"{op}: padding_idx must be an integer or None, got {padding_idx!r}.")
     index = operator.index(padding_idx)
     return index + rows if index < 0 else index

@@ -6,7 +6,13 @@ import operator
 import torch
 from torch import Tensor
 
-from padless._core.checks import check_choice, check_floats, check_number, check_same_device
+from padless._core.checks import (
+    check_choice,
+    check_floats,
+    check_number,
+    check_same_device,
+    is_integer,
+)
 from padless._core.dtypes import wide_dtype
 from padless.ops.tables._call import MODES, SQRTN, UNSET
 from padless.ragged import Ragged, with_same_rows
@@ -57,7 +63,7 @@ def mode_number(op: str, mode: str) -> int:
 def padding_row(op: str, padding_idx: int | None, rows: int) -> int:
     if padding_idx is None:
         return UNSET
-    if isinstance(padding_idx, bool) or not hasattr(padding_idx, "__index__"):
+    if not is_integer(padding_idx):
         raise TypeError(f"{op}: padding_idx must be an integer or None, got {padding_idx!r}.")
     row = padding_idx if isinstance(padding_idx, int) else operator.index(padding_idx)
     if not -rows <= row < rows:
