@@ -6,12 +6,7 @@ strict: true
 # It adds README.md and CONTRIBUTING.md, and lists every page of docs/ in the README's order.
 hooks: [scripts/mkdocs_hooks.py]
 
-theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer]
-
-markdown_extensions: [tables, toc, pymdownx.superfences]
+theme: readthedocs
 
 validation:
   omitted_files: warn
