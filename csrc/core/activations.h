@@ -32,6 +32,12 @@ struct Exponential {
   }
 };
 
+// exp(x) for a softmax, whose x is at most 0. From -88 down the scale, and so the result, is 0.
+PADLESS_INLINE Floats exp_nonpositive(Floats x) {
+  const Exponential e(-88 > x ? splat(-88.f) : x);
+  return e.scale * e.rest + e.scale;
+}
+
 PADLESS_INLINE Floats sigmoid(Floats x) {
   Exponential e(clamp(-x, -87, 88));
   return 1 / (e.scale * e.rest + (e.scale + 1));

@@ -11,10 +11,13 @@ namespace {
 // blocks also bounds the rounding error.
 constexpr int64_t kDepthBlock = 256;
 
-// What a tile asks the cache for as it goes: data[k * step] at depth k.
+// What a tile asks the cache for as it goes: the byte at address + k * step at depth k.
 struct Wanted {
-  const float* data;
-  int64_t step;
+  uintptr_t address, step;
+
+  static Wanted floats(const float* data, int64_t step) {
+    return {reinterpret_cast<uintptr_t>(data), step * sizeof(float)};
+  }
 };
 
 // c[M, N vectors] = start + a b, in registers.
@@ -33,8 +36,9 @@ void tile(int64_t depth, const Left& a, const float* b, int64_t b_step, const Ma
   const float* column = a.data;
   const int64_t a_row = a.row, a_step = a.step;
   auto step = [&](Floats(&into)[M][N]) __attribute__((always_inline)) {
-    if (M > 2) __builtin_prefetch(wanted.data);  // thinner tiles have no load to spare
-    wanted.data += wanted.step;
+    // Thinner tiles have no load to spare.
+    if (M > 2) __builtin_prefetch(reinterpret_cast<const void*>(wanted.address));
+    wanted.address += wanted.step;
     Floats right[N];
     PADLESS_UNROLL for (int j = 0; j < N; ++j) right[j] = load(b + j * kWidth);
     PADLESS_UNROLL for (int i = 0; i < M; ++i) {
@@ -111,11 +115,14 @@ Matrix<const float> from(Matrix<const float> start, int64_t row, int64_t column)
 }  // namespace
 
 void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Matrix<float> c,
-              Matrix<const float> start, bool backwards) {
-  if (rows == 0) return;
+              Matrix<const float> start, bool backwards, Upcoming upcoming) {
+  if (rows == 0 || columns == 0 || depth == 0) return;
   // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
   const int64_t tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
   const int64_t panels = ceil_div(columns, kPanel), share = kPanel / tiles;
+  // In 256ths of a byte: how much of `upcoming` each step of a tile asks for, and all have so far.
+  const int64_t pace = upcoming.bytes ? ceil_div(upcoming.bytes * 256, panels * tiles * depth) : 0;
+  int64_t asked = 0;
   for (int64_t p = 0; p < panels; ++p) {
     const int64_t panel = backwards ? panels - 1 - p : p, column = panel * kPanel;
     const int64_t vectors = std::min<int64_t>(kPanel, columns - column) / kWidth;
@@ -129,8 +136,13 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
         const Left left{a.data + row * a.row + k * a.step, a.row, a.step};
         // Read by columns, `a` needs a new cache line at each step. Otherwise the tiles share the
         // fetching of b's next block, for which the first would wait if b outgrows the L2 cache.
-        const Wanted wanted = a.step > 1 ? Wanted{left.data + 8 * a.step + m - 1, a.step}
-                                         : Wanted{next + t * deep * share, share};
+        Wanted wanted = a.step > 1 ? Wanted::floats(left.data + 8 * a.step + m - 1, a.step)
+                                   : Wanted::floats(next + t * deep * share, share);
+        if (pace) {
+          wanted = {reinterpret_cast<uintptr_t>(upcoming.data) + asked / 256,
+                    uintptr_t(ceil_div(pace, 256))};
+          asked += pace * deep;
+        }
         kTiles[(m - 1) * kPanelVectors + vectors - 1](deep, left, right, b.step,
                                                       c.from(row, column),
                                                       from(k ? c : start, row, column), wanted);

@@ -57,12 +57,19 @@ constexpr int64_t packed_size(int64_t depth, int64_t columns) {
   return depth * round_up(columns, kPanel);
 }
 
+// Memory that the caller will need next, and that is not in cache.
+struct Upcoming {
+  const void* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // c = start + a b, where c is [rows, columns] and `columns` is a multiple of kWidth.
 //
 // `start` may be c itself, one row repeated (stride 0), or null for zeros. `backwards` takes b's
 // panels last to first: alternating it reuses what stayed in cache when b is a little too large.
+// `upcoming` is prefetched at an even pace during the product, in place of the operands.
 void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Matrix<float> c,
-              Matrix<const float> start, bool backwards = false);
+              Matrix<const float> start, bool backwards = false, Upcoming upcoming = {});
 
 // c = start + a w^T, reading w [columns, depth] where it lies. For a few rows this beats packing.
 // `columns` may be anything, but c and start must have room for a multiple of 4.

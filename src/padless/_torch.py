@@ -175,15 +175,17 @@ set_coalesced = _find("torch", "Tensor._coalesced_", lambda x, coalesced: x)
 _new_sparse = _find("torch", "ops.aten._sparse_coo_tensor_with_dims_and_tensors.default", False)
 
 
-def sparse_rows(rows: Tensor, values: Tensor, shape: Iterable[int]) -> Tensor:
-    """A sparse tensor of distinct rows in ascending order, which are not checked."""
+def sparse_rows(
+    rows: Tensor, values: Tensor, shape: Iterable[int], coalesced: bool = True
+) -> Tensor:
+    """A sparse tensor of `rows`, which are not checked. Coalesced rows are distinct and ascend."""
     indices, size = rows.unsqueeze(0), list(shape)
     if _new_sparse is False:
         return torch.sparse_coo_tensor(
-            indices, values, size, check_invariants=False, is_coalesced=True
+            indices, values, size, check_invariants=False, is_coalesced=coalesced
         )
     kind = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
-    return _new_sparse(1, len(size) - 1, size, indices, values, **kind, is_coalesced=True)
+    return _new_sparse(1, len(size) - 1, size, indices, values, **kind, is_coalesced=coalesced)
 
 
 def ragged_dim(nested: Tensor) -> int:
