@@ -97,12 +97,12 @@ def take_turns(places, program):
     unfinished, waiting, errors = set(places), set(), []
     polled = dict.fromkeys(places, 0)
 
-    def hand_over():
+    def switch():
         if ready := sorted(unfinished if errors else unfinished - waiting):
             turn[order.choice(ready)].release()
         elif unfinished:
             errors.append(AssertionError(f"programs {sorted(unfinished)} wait for ever"))
-            hand_over()
+            switch()
 
     def resume(place):
         turn[place].acquire()
@@ -110,13 +110,13 @@ def take_turns(places, program):
         if errors:
             raise errors[0]
 
-    def meet(operation, pointers, values, *rest):
+    def atomic_or_yield(operation, pointers, values, *rest):
         place, polls = BUILDER.grid_idx, not values.data.any()
         if not polls:
             waiting.clear()
         elif polled[place] > 1:  # one poll may have ended the last wait, and one begun this
             waiting.add(place)
-            hand_over()
+            switch()
             resume(place)
             polled[place] = 0
         polled[place] = polled[place] + 1 if polls else 0
@@ -130,13 +130,13 @@ def take_turns(places, program):
         except Exception as error:
             errors.append(error)
         unfinished.remove(place)
-        hand_over()
+        switch()
 
     threads = [threading.Thread(target=work, args=(place,)) for place in places]
-    with mock.patch.object(BUILDER, "create_atomic_rmw", meet):
+    with mock.patch.object(BUILDER, "create_atomic_rmw", atomic_or_yield):
         for thread in threads:
             thread.start()
-        hand_over()
+        switch()
         for thread in threads:
             thread.join()
     if errors:

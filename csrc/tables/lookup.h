@@ -10,6 +10,7 @@
 
 #include "core/array.h"
 #include "core/rows.h"
+#include "segments/offsets.h"
 
 namespace padless {
 
@@ -88,28 +89,6 @@ inline void check_ids(const std::string& op, const Ids& ids, int64_t count, int6
                           std::to_string(rows) + " rows.");
 }
 
-// Whether offsets[first] to offsets[last] start at 0 or more, and never fall.
-inline bool rising(const int64_t* offsets, int64_t first, int64_t last) {
-  int64_t signs = offsets[first];
-  for (int64_t b = first; b < last; ++b) {
-    signs |= offsets[b + 1] | (uint64_t(offsets[b + 1]) - offsets[b]);
-  }
-  return signs >= 0;
-}
-
-inline void check_offsets(const std::string& op, const int64_t* offsets, int64_t bags,
-                          int64_t count) {
-  auto fail = [&](const std::string& rule, int64_t at) {
-    throw std::invalid_argument(op + ": offsets must " + rule + ", but position " +
-                                std::to_string(at) + " holds " + std::to_string(offsets[at]) + ".");
-  };
-  if (offsets[0] != 0) fail("start at 0", 0);
-  for (int64_t b = 1, end = rising(offsets, 0, bags) ? 0 : bags; b <= end; ++b) {
-    if (offsets[b] < offsets[b - 1]) fail("not decrease", b);
-  }
-  if (offsets[bags] != count) fail("end at the number of values, " + std::to_string(count), bags);
-}
-
 template <class T>
 struct Lookup {
   using W = Wide<T>;
@@ -135,7 +114,8 @@ struct Lookup {
 
   // Whether the bags [first, last) have good offsets and ids.
   bool is_sound(int64_t first, int64_t last) const {
-    if (offsets && !(rising(offsets, first, last) && offsets[last] <= count)) return false;
+    if (offsets && !(segments::rising(offsets, first, last) && offsets[last] <= count))
+      return false;
     return ids.within(start(first), start(last), rows);
   }
 
@@ -239,7 +219,7 @@ __attribute__((noinline)) CheckedCall<T> checked_call(const CallArgs& args, int6
     if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
     std::string name = args.op;
     if (args.lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
-    if (lookup.offsets) check_offsets(name, lookup.offsets, bags, count);
+    if (lookup.offsets) segments::check_offsets(name, lookup.offsets, bags, count);
     if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
   }
   return call;

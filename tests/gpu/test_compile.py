@@ -65,7 +65,7 @@ CALLS = [
     partial(bags, torch.float32, 64, optim.Adagrad, False, weighted=True),
     partial(steps, torch.float64),
     partial(recurrent, "lstm", torch.float16, 256, "batch_first", OPTIONS),  # a team
-    partial(recurrent, "lstm", torch.bfloat16, 64, "ragged", ["bias"]),  # a lone member
+    partial(recurrent, "lstm", torch.bfloat16, 64, "ragged", ["bias"]),  # one member
     partial(recurrent, "gru", torch.float32, 200, "packed", OPTIONS),
     partial(recurrent, "gru_reset_before", torch.float32, 768, "ragged", []),  # streamed weights
     partial(exact, partial(recurrent, "gru", torch.float32, 21, "time_major", ["state"])),

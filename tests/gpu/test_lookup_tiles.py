@@ -42,7 +42,7 @@ def launches(backend, monkeypatch):
     for module in ("interpreter", "padless._core.route"):
         monkeypatch.setattr(f"{module}.raise_deferred", lambda: None)
 
-    # Plans hold addresses, so a kernel may also touch any tensor whose address has been taken.
+    # Arguments hold addresses, so a kernel may also touch any tensor whose address has been taken.
     named, data_ptr, check = {}, torch.Tensor.data_ptr, interpreter.bounds_checked
 
     def note(tensor):
@@ -227,7 +227,7 @@ def test_ids_outside_every_bag_are_reported(launches):
     ("kind", "options"),
     [(optim.AdamW, {"weight_decay": 0.5}), (optim.SGD, {"momentum": 0.5, "dampening": 0.5})],
 )
-def test_a_replayed_plan_follows_the_count_and_the_learning_rate(launches, kind, options):
+def test_a_replayed_step_follows_the_count_and_the_learning_rate(launches, kind, options):
     ours, theirs = (five_rows(dtype=torch.float64) for _ in range(2))
     ours.grad, theirs.grad = torch.ones_like(ours), torch.ones_like(ours)
     lr = torch.tensor(0.1, dtype=torch.float64)

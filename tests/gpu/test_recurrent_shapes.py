@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from padless._core.gpu import launch
 from padless.ops.recurrent import _triton
-from padless.ops.recurrent._triton import plan, shapes
+from padless.ops.recurrent._triton import arithmetic, schedule, shapes
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -44,7 +44,7 @@ def loops_of(launches):
         ("gru_reset_before", "ragged", 70, [2, 3], ALL, device(4, 60), 2, False),
         ("gru", "batch_first", 40, [3, 1], ALL, device(1, 20), 1, False),
     ],
-    ids=["team", "chunks", "twice", "turns", "narrow", "many", "streamed", "wide", "alone"],
+    ids=["team", "chunks", "twice", "waves", "narrow", "many", "streamed", "wide", "alone"],
 )
 def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card, members, resident):
     with emulate(card) as launches:
@@ -55,7 +55,7 @@ def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card,
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
-    monkeypatch.setattr(_triton, "_float32_precision", lambda device: shapes.TF32)
+    monkeypatch.setattr(_triton, "_float32_precision", lambda device: arithmetic.TF32)
     layer = make_layer(cell, [4, 2, 4], 48, 48, options={"bias", "state"})
     with emulate(device(2, 45)) as launches:
         check_layer(layer, dtype, tolerance=1e-3 if dtype == torch.float32 else None)
@@ -65,20 +65,20 @@ def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
 def test_many_rows_and_columns_fill_several_blocks_of_each_product():
     with emulate(device(64, 200)) as launches:
         check_layer(make_layer("gru", [2] * 69 + [0, 1], 70, 3, "time_major", {"bias"}))
-    assert [grid for name, grid, _ in launches if name == "weight_shares"] == [(3, 3, 2)]
+    assert [grid for name, grid, _ in launches if name == "weight_partials"] == [(3, 3, 2)]
 
 
-def test_a_large_batch_is_ranked_in_hands(monkeypatch):
-    monkeypatch.setattr(plan, "_HAND", 10)
+def test_a_large_batch_is_ranked_in_partitions(monkeypatch):
+    monkeypatch.setattr(schedule, "_PARTITION", 10)
     lengths = torch.randint(5, (29,))
     layer = make_layer("gru", lengths.tolist(), 1, 1)
     with emulate(device(1, 99)):
-        entries = plan.make_plan(layer, len(layer.x), True)[plan.HEAD.value :].view(-1, 3)
-    numbers, starts, found = entries.t()
+        entries = schedule.make_schedule(layer, len(layer.x), True)[schedule.HEAD.value :]
+    numbers, starts, found = entries.view(-1, 3).t()
     assert numbers.sort().values.tolist() == list(range(29))
     assert torch.equal(starts, layer.index[numbers])
     assert torch.equal(found, lengths[numbers])
-    assert all((found[hand::3].diff() <= 0).all() for hand in range(3))
+    assert all((found[first::3].diff() <= 0).all() for first in range(3))
 
 
 @pytest.mark.parametrize("cell", CELLS)

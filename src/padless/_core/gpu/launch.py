@@ -105,7 +105,11 @@ class Kernel:
 
 def _with_constant_fields(arg: Any) -> Any:
     """Triton 3.6 does not take the fields of a constant NamedTuple to be constants themselves."""
-    return arg._make(map(tl.constexpr, arg)) if hasattr(arg, "_make") else arg
+    if not hasattr(arg, "_make"):
+        return arg
+    return arg._make(
+        _with_constant_fields(f) if hasattr(f, "_make") else tl.constexpr(f) for f in arg
+    )
 
 
 def kernel(*, unaligned: Sequence[str] = ()) -> Callable[[Callable[..., None]], Kernel]:

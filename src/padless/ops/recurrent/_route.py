@@ -21,7 +21,7 @@ def choose_route(layer: Layer) -> Route:
     route = _route_by_dtype(layer.cell, layer.x, layer.proj_size)
     if route == "cpu" and layer.x.dtype is not torch.float32 and _torch_wins_in_16_bits(layer):
         return "torch"
-    if route == "triton" and not is_forced("triton") and not _triton_should_run(layer):
+    if route == "triton" and not _triton_should_run(layer):
         return "torch"
     return route
 
@@ -78,11 +78,16 @@ def _triton_should_run(layer: Layer) -> bool:
     """No GPU timing says otherwise yet, so this leaves to torch whatever it is likely to win."""
     # A recorded graph may ask for gates, which torch's kernels do not give.
     torch_can = _torch.has_kernel(layer) and layer.kept == layer.keep
-    if torch_can and layer.index is None:
+    forced = is_forced("triton")
+    if torch_can and layer.index is None and not forced:
         return False
     if tracing():  # this is asked again as the graph runs
         return True
     triton = kernels(__package__, "triton")
+    if layer.cell not in triton.TRITON_CELLS:
+        return False
+    if forced:
+        return True
     if capturing():
         # The `torch` back end would have to read the lengths on the host.
         return not _self_check.has_failed(layer)

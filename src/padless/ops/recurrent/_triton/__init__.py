@@ -1,7 +1,7 @@
 """Buffers and launches for the GPU kernels.
 
-Forward plans, multiplies all the inputs, and runs the time loop. Backward plans, runs the loop
-back, and multiplies out the gradients of the input and of the weights.
+Forward makes the schedule, multiplies all the inputs, and runs the time loop. Backward makes the
+schedule, runs the loop back, and multiplies out the gradients of the input and of the weights.
 """
 
 import functools
@@ -19,8 +19,9 @@ from padless._core.gpu.faults import fault_record
 from padless._core.gpu.launch import INTERPRETED, Device, ceil_div, device_of
 from padless.ops.recurrent._buffers import empty_gradients, empty_result, map_weights
 from padless.ops.recurrent._layer import KEEP_GATES, Gradients, Layer, Result, Upstream, Weights
-from padless.ops.recurrent._triton import loops, products, shapes
-from padless.ops.recurrent._triton.plan import MOST_TEAMS, has_padding, make_plan
+from padless.ops.recurrent._triton import arithmetic, loops, products, shapes
+from padless.ops.recurrent._triton.cells import TRITON_CELLS
+from padless.ops.recurrent._triton.schedule import MOST_TEAMS, has_padding, make_schedule
 from padless.ops.recurrent._triton.shapes import Loop, Sizes
 from padless.ops.recurrent.cells import CELLS
 
@@ -44,23 +45,24 @@ def suits(layer: Layer) -> bool:
 
 
 def forward(layer: Layer) -> Result:
-    call = _Call(layer, report=True)
+    call = _Pass(layer, report=True)
     x, sizes, blocks, (w0, w1) = call.x, call.sizes, call.blocks, call.weights
+    cell = TRITON_CELLS[layer.cell]
     result = empty_result(layer)
     gates = result.gates
     if gates is None:
-        gates = x.new_empty(call.rows, sizes.directions * sizes.slots * sizes.hidden)
+        gates = x.new_empty(call.rows, sizes.directions * sizes.cell.saved_gates * sizes.hidden)
     if call.padded:
         result.output.zero_()
         if result.states is not None:
             result.states.zero_()
 
-    columns = ceil_div(sizes.gates * sizes.hidden, blocks.columns)
+    columns = ceil_div(sizes.cell.gates * sizes.hidden, blocks.columns)
     grid = (ceil_div(call.rows, blocks.rows) * columns, sizes.directions)
     biases = (w0.input_bias, w1.input_bias, w0.hidden_bias, w1.hidden_bias)
     call.multiply(products.project, grid, (gates, x, w0.input, w1.input, *biases))
 
-    def run(loop: Loop, teams: int, turns: int) -> None:
+    def run(loop: Loop, teams: int, waves: int) -> None:
         box = loop.tile * loop.members * loop.units
         loops.forward_loop(
             (loop.members, loop.directions, teams),
@@ -69,18 +71,24 @@ def forward(layer: Layer) -> Result:
             *call.given,
             w0.hidden,
             w1.hidden,
-            *(biases[2:] if layer.cell == "gru" else (None, None)),
+            *(
+                biases[2:]
+                if sizes.cell.slots > sizes.cell.gates and not sizes.cell.reset_before
+                else (None, None)
+            ),
             w0.peephole,
             w1.peephole,
-            call.plan,
-            x.new_empty(teams * loop.directions * 2 * box) if loop.mailed else None,
+            call.schedule,
+            x.new_empty(teams * loop.directions * 2 * box) if loop.exchanges else None,
             layer.batch,
             call.stride,
-            turns,
+            waves,
             layer.cell_clip or math.inf,
             layer.forget_bias,
             layer.layout == "packed",
             layer.kept == KEEP_GATES,
+            cell.forward,
+            cell.reset,
             loop,
             warps=loop.warps,
             cooperative=loop.members > 1,
@@ -92,8 +100,9 @@ def forward(layer: Layer) -> Result:
 
 def backward(layer: Layer, given: Upstream) -> Gradients:
     of_x, of_weights, of_gates = given.of_x, given.of_weights, given.of_gates
-    call = _Call(layer, report=of_gates)  # otherwise forward has seen the same index
+    call = _Pass(layer, report=of_gates)  # otherwise forward has seen the same index
     x, sizes, blocks, (w0, w1) = call.x, call.sizes, call.blocks, call.weights
+    cell = TRITON_CELLS[layer.cell]
     supplied = [
         _dense(t)
         for t in (
@@ -109,21 +118,26 @@ def backward(layer: Layer, given: Upstream) -> Gradients:
     width = sizes.directions * sizes.hidden
     gates_grad = found.gates
     if gates_grad is None:
-        gates_grad = x.new_empty(call.rows, sizes.gates * width)
+        gates_grad = x.new_empty(call.rows, sizes.cell.gates * width)
     elif call.padded:
         gates_grad.zero_()
-    seen_width = width if layer.cell == "lstm" else 2 * width
-    seen = x.new_empty(call.rows, seen_width) if of_weights else None
+    operands = x.new_empty(call.rows, sizes.cell.operands * width) if of_weights else None
 
-    def run(loop: Loop, teams: int, turns: int) -> Tensor | None:
+    def run(loop: Loop, teams: int, waves: int) -> Tensor | None:
         boxes = teams * loop.directions * 2 * loop.members * loop.tile * loop.members * loop.units
-        sums = x.new_empty(teams, 7 * width, dtype=torch.float32) if of_weights else None
+        sums = (
+            x.new_empty(
+                teams, (sizes.cell.slots + sizes.cell.peepholes) * width, dtype=torch.float32
+            )
+            if of_weights
+            else None
+        )
         loops.backward_loop(
             (loop.members, loop.directions, teams),
             gates_grad,
             found.h0,
             found.c0,
-            seen,
+            operands,
             sums,
             *supplied,
             *call.given,
@@ -131,13 +145,16 @@ def backward(layer: Layer, given: Upstream) -> Gradients:
             w1.hidden,
             w0.peephole,
             w1.peephole,
-            call.plan,
-            x.new_empty(boxes, dtype=torch.float32) if loop.mailed else None,
+            call.schedule,
+            x.new_empty(boxes, dtype=torch.float32) if loop.exchanges else None,
             layer.batch,
             call.stride,
-            turns,
+            waves,
             layer.cell_clip or math.inf,
             layer.layout == "packed",
+            cell.backward,
+            cell.output,
+            cell.reset_backward,
             loop,
             warps=loop.warps,
             cooperative=loop.members > 1,
@@ -149,40 +166,40 @@ def backward(layer: Layer, given: Upstream) -> Gradients:
         grid = (ceil_div(call.rows, blocks.rows) * ceil_div(call.inputs, blocks.columns),)
         call.multiply(products.input_gradient, grid, (found.x, gates_grad, w0.input, w1.input))
     if of_weights:
-        _weight_gradients(call, found.weights, gates_grad, seen, sums)
+        _weight_gradients(call, found.weights, gates_grad, operands, sums)
     return found
 
 
 def _weight_gradients(
-    call: "_Call", found: list[Weights], gates_grad: Tensor, seen: Any, sums: Any
+    call: "_Pass", found: list[Weights], gates_grad: Tensor, operands: Any, sums: Any
 ) -> None:
     sizes, blocks, inputs, hidden = call.sizes, call.blocks, call.inputs, call.sizes.hidden
     columns = ceil_div(inputs, blocks.columns) + ceil_div(hidden, blocks.columns)
-    per_gate, gates = ceil_div(hidden, blocks.rows) * columns, sizes.directions * sizes.gates
+    per_gate, gates = ceil_div(hidden, blocks.rows) * columns, sizes.directions * sizes.cell.gates
     # Two programs for each multiprocessor, unless that leaves them little to do.
     wanted = ceil_div(2 * call.device.multiprocessors, per_gate * gates)
     span = blocks.depth * max(ceil_div(call.rows, wanted * blocks.depth), 4)
-    parts, size = ceil_div(call.rows, span), sizes.gates * hidden * (inputs + hidden)
-    shares = call.x.new_empty(parts, sizes.directions * size, dtype=torch.float32)
-    tensors = (shares, gates_grad, call.x, seen)
-    call.multiply(products.weight_shares, (per_gate, gates, parts), tensors, span)
+    parts, size = ceil_div(call.rows, span), sizes.cell.gates * hidden * (inputs + hidden)
+    partials = call.x.new_empty(parts, sizes.directions * size, dtype=torch.float32)
+    tensors = (partials, gates_grad, call.x, operands)
+    call.multiply(products.weight_partials, (per_gate, gates, parts), tensors, span)
 
-    grid = (products.sum_programs(hidden, size), sizes.directions)
+    grid = (products.sum_programs(sums.shape[1] // sizes.directions, size), sizes.directions)
     outs = [
         out
         for w in _both_directions(found)
         for out in (w.input, w.hidden, w.input_bias, w.hidden_bias, w.peephole)
     ]
-    products.sum_shares(grid, shares, sums, *outs, parts, sums.shape[0], inputs, sizes)
+    products.sum_partials(grid, partials, sums, *outs, parts, sums.shape[0], inputs, sizes)
 
 
-class _Call:
+class _Pass:
     """What the launches of one forward or backward pass share."""
 
     def __init__(self, layer: Layer, report: bool) -> None:
         self.x = x = _dense(layer.x)
         self.batch, self.inputs, self.rows = layer.batch, x.shape[-1], math.prod(x.shape[:-1])
-        self.plan = make_plan(layer, self.rows, report)
+        self.schedule = make_schedule(layer, self.rows, report)
         self.padded = has_padding(layer)
         self.stride = layer.batch if layer.layout == "time_major" else 1
         resets = None if layer.resets is None else layer.resets.contiguous()
@@ -197,10 +214,10 @@ class _Call:
     ) -> None:
         blocks = self.blocks
         rest = (self.rows, self.batch, *numbers, self.padded, self.inputs, self.sizes, blocks)
-        kernel(grid, *tensors, self.plan, *rest, warps=blocks.warps, stages=blocks.stages)
+        kernel(grid, *tensors, self.schedule, *rest, warps=blocks.warps, stages=blocks.stages)
 
     def loop(self, run: Callable[[Loop, int, int], Any], backward: bool) -> Any:
-        """Call `run(shape, teams, turns)` with the best shape that the device accepts.
+        """Call `run(shape, teams, waves)` with the best shape that the device accepts.
 
         A refused launch has done nothing. Another Triton may need more shared memory than this one
         does, and a process under MPS may not have every multiprocessor.
@@ -233,28 +250,21 @@ def _most_teams(loop: Loop, device: Device) -> int:
 
 def _sizes_of(layer: Layer, device: Device) -> Sizes:
     exact = result_dtype(layer.x) == torch.float32
-    precision = _float32_precision(device) if exact else shapes.HALF
+    precision = _float32_precision(device) if exact else arithmetic.HALF
     return _sizes(layer.cell, layer.hidden, layer.directions, precision)
 
 
 def _float32_precision(device: Device) -> int:
     """As cuDNN's layers have it: TF32 by default, on the cards that have it."""
     if INTERPRETED or device.capability < 80:
-        return shapes.EXACT
+        return arithmetic.EXACT
     switches: Any = torch.backends.cudnn
-    return shapes.TF32 if switches.rnn.fp32_precision == "tf32" else shapes.EXACT
+    return arithmetic.TF32 if switches.rnn.fp32_precision == "tf32" else arithmetic.EXACT
 
 
 @functools.cache
 def _sizes(cell: str, hidden: int, directions: int, precision: int) -> Sizes:
-    return Sizes(
-        shapes.CELLS[cell],
-        CELLS[cell].gates,
-        CELLS[cell].saved_gates,
-        hidden,
-        directions,
-        precision,
-    )
+    return Sizes(shapes.traits_of(cell), hidden, directions, precision)
 
 
 def _both_directions(weights: list[Weights]) -> tuple[Weights, Weights]:

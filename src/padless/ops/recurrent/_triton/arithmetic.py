@@ -4,17 +4,18 @@ import triton
 import triton.language as tl
 
 from padless._core.gpu.numbers import INTERPRETED, narrow, widen
-from padless.ops.recurrent._triton import shapes
 
-TF32, EXACT = tl.constexpr(shapes.TF32), tl.constexpr(shapes.EXACT)
+# How the operands of a product are held.
+HALF, TF32, EXACT = range(3)
+_TF32, _EXACT = tl.constexpr(TF32), tl.constexpr(EXACT)
 
 
 @triton.jit
 def operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
     """`x`, which is float32 or `dtype`, as `dot` takes it."""
-    if PRECISION == TF32:
-        # Tensor cores drop the last 13 bits, so every product would come out small. This adds half
-        # of the last bit they keep, on average, for a quarter of the work of rounding exactly.
+    if PRECISION == _TF32:
+        # Tensor cores truncate the last 13 bits, which biases products toward zero. This scaling
+        # removes the bias on average, for a quarter of the work of rounding each number.
         x *= 1 + 0.72 / 2048
     elif x.dtype != dtype:
         x = narrow(x, dtype)
@@ -26,13 +27,13 @@ def dot(a, b, total, PRECISION: tl.constexpr):
     """`total + a @ b` in float32. Exact float32 takes three TF32 products of split operands."""
     if INTERPRETED:
         a, b = _as_read(a, PRECISION), _as_read(b, PRECISION)
-    return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == EXACT else "tf32")
+    return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == _EXACT else "tf32")
 
 
 @triton.jit
 def _as_read(x, PRECISION: tl.constexpr):
     """The float32 number that a tensor core takes `x` to be."""
-    if PRECISION == TF32:
+    if PRECISION == _TF32:
         x = (x.to(tl.uint32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
     return widen(x)
 

@@ -4,9 +4,9 @@ The grid is (members, directions, teams), as `team` describes. Blocks are `[tile
 tile's sequences are at the same position `t`, so in reverse the shorter ones join later. Those that
 have no token at `t` keep their state and touch no memory.
 
-A step's loads come before its wait and its stores after its send, which hides both behind the time
-that the mail takes. Tensors are contiguous and shaped as in `_layer`. Arguments that end in 0 and 1
-belong to the two directions.
+A step's loads come before its wait and its stores after its send, so that both overlap with the
+exchange. Tensors are contiguous and shaped as in `_layer`. Arguments that end in 0 and 1 belong to
+the two directions. The functions among the constants are those of a `TritonCell`.
 """
 
 import triton
@@ -14,10 +14,7 @@ import triton.language as tl
 
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import load, store
-from padless.ops.recurrent._triton import cells
-from padless.ops.recurrent._triton.arithmetic import tanh
-from padless.ops.recurrent._triton.cells import GRU, LSTM
-from padless.ops.recurrent._triton.plan import step_offset, take_tile
+from padless.ops.recurrent._triton.schedule import step_offset, take_tile
 from padless.ops.recurrent._triton.team import (
     join_team,
     own_units,
@@ -42,77 +39,82 @@ def forward_loop(
     RESETS,
     W0,
     W1,
-    BIAS0,  # b_hh, for the GRU that resets after the product
+    BIAS0,  # b_hh, if `project` has left out that of the separate gates
     BIAS1,
     PEEPHOLE0,
     PEEPHOLE1,
-    PLAN,
-    MAIL,
+    SCHEDULE,
+    EXCHANGE,
     batch: tl.int64,
     stride: tl.int64,
-    turns: tl.int32,
+    waves: tl.int32,
     clip: tl.float32,
     forget_bias: tl.float32,
     PACKED: tl.constexpr,
     SAVE: tl.constexpr,
+    FORWARD: tl.constexpr,
+    RESET: tl.constexpr,
     S: tl.constexpr,
 ):
     reverse = tl.program_id(1) if S.directions == 2 else 0
-    onward = 1 - 2 * reverse
+    increment = 1 - 2 * reverse
     unit = own_units(S)[None, :]
     owned = unit < S.hidden
     W = tl.where(reverse == 0, W0, W1)
-    team = join_team(PLAN, MAIL, W, S.tile * S.members * S.units, True, S)
-    peephole = _vectors(PEEPHOLE0, PEEPHOLE1, reverse, unit, S)
-    bias = _vectors(BIAS0, BIAS1, reverse, unit, S)
+    team = join_team(SCHEDULE, EXCHANGE, W, S.tile * S.members * S.units, True, S)
+    peephole = _vectors(PEEPHOLE0, PEEPHOLE1, reverse, unit, S.cell.peepholes, S)
+    bias = _vectors(BIAS0, BIAS1, reverse, unit, S.cell.gates, S)
     sent = tl.zeros((), tl.int64)
 
-    for turn in range(turns):
-        number, start, length = take_tile(PLAN, turn, batch, S.tile)
+    for wave in range(waves):
+        number, start, length = take_tile(SCHEDULE, wave, batch, S.tile)
         own, present = (reverse * batch + number) * S.hidden + unit, (number >= 0) & owned
         h, c = _given(H_INITIAL, own, present, S), _given(C_INITIAL, own, present, S)
         mask = 1.0 if MASKS is None else load(MASKS + own, present)
         longest = tl.max(length)
         origin = reverse * (longest - 1)
         if RESETS is not None:
-            cut = _cut(RESETS, PLAN, origin, reverse, start, length, batch, stride, PACKED)
-            h, c = tl.where(cut, 0.0, h), tl.where(cut, 0.0, c)
-        sent, letter = send_state(team, sent, h * mask, S)
+            reset = _is_reset(
+                RESETS, SCHEDULE, origin, reverse, start, length, batch, stride, PACKED
+            )
+            h, c = tl.where(reset, 0.0, h), tl.where(reset, 0.0, c)
+        sent, local = send_state(team, sent, h * mask, S)
 
-        # Prefetching is for a lone member only: it would read mail before that has been sent.
-        for step in tl.range(longest, num_stages=1 if S.mailed else S.stages):
-            t = origin + onward * step
+        # With an exchange buffer there is no pipelining, which would read it before it is written.
+        for step in tl.range(longest, num_stages=1 if S.exchanges else S.stages):
+            t = origin + increment * step
             live = (t < length) & owned
-            token = (start + step_offset(PLAN, t, batch, stride, PACKED)) * S.directions + reverse
-            x = _load_slots(GATES + token * (S.slots * S.hidden) + unit, live, S.gates, S)
+            token = (
+                start + step_offset(SCHEDULE, t, batch, stride, PACKED)
+            ) * S.directions + reverse
+            x = _load_slots(
+                GATES + token * (S.cell.saved_gates * S.hidden) + unit, live, S.cell.gates, S
+            )
             if RESETS is not None:
-                cut = _cut(RESETS, PLAN, t + onward, reverse, start, length, batch, stride, PACKED)
+                reset = _is_reset(
+                    RESETS, SCHEDULE, t + increment, reverse, start, length, batch, stride, PACKED
+                )
 
-            if S.cell == LSTM:
-                products = receive_products(team, sent, letter, 0, 4, S)
-                output, state, gates = cells.lstm(x, products, c, peephole, clip, forget_bias)
+            FIRST: tl.constexpr = S.cell.summed_gates if S.cell.reset_before else S.cell.gates
+            products = receive_products(team, sent, local, 0, FIRST, S)
+            if S.cell.reset_before:
+                r = RESET(x[0] + products[0])
+                sent, local = send_state(team, sent, tl.where(live, r * (h * mask), 0.0), S)
+                products += receive_products(team, sent, local, FIRST, S.cell.gates - FIRST, S)
+            slots = _slots(x, products, bias, forget_bias, S)
+            output, state, gates = FORWARD(slots, c if S.cell.has_c else h, peephole, clip)
+            if S.cell.has_c:
                 c = tl.where(live, state, c)
-            elif S.cell == GRU:
-                products = receive_products(team, sent, letter, 0, 3, S)
-                r, z = cells.gru_gates(x, products)
-                product = products[2] + bias[2] if len(bias) > 0 else products[2]
-                output, n = cells.gru(x, r * product, z, h)
-                state, gates = output, (r, z, n, product)
-            else:
-                r, z = cells.gru_gates(x, receive_products(team, sent, letter, 0, 2, S))
-                sent, letter = send_state(team, sent, tl.where(live, r * (h * mask), 0.0), S)
-                output, n = cells.gru(x, receive_products(team, sent, letter, 2, 1, S)[0], z, h)
-                state, gates = output, (r, z, n)
             h = tl.where(live, output, h)
             if RESETS is not None:
-                h, c = tl.where(cut, 0.0, h), tl.where(cut, 0.0, c)
-            sent, letter = send_state(team, sent, h * mask, S)
+                h, c = tl.where(reset, 0.0, h), tl.where(reset, 0.0, c)
+            sent, local = send_state(team, sent, h * mask, S)
 
             store(OUTPUT + token * S.hidden + unit, output, live)
             if STATES is not None:
                 store(STATES + token * S.hidden + unit, state, live)
             if SAVE:
-                _store_slots(GATES + token * (S.slots * S.hidden) + unit, gates, live, S)
+                _store_slots(GATES + token * (S.cell.saved_gates * S.hidden) + unit, gates, live, S)
 
         wait(team, sent, S)
         store(H + own, h, present)
@@ -125,11 +127,11 @@ def backward_loop(
     GATES_GRAD,
     H_INITIAL_GRAD,
     C_INITIAL_GRAD,
-    # For the gradient of W_hh, [rows, D, 1 or 2, H]: the state that its product saw. Then the
-    # gradient of the candidate's product if the reset comes after it, or else what that one saw.
-    SEEN,
-    # For the other weights, [teams, D, 7, H] float32: each team's sums of the gates' gradients, and
-    # then of the peepholes' (LSTM) or of the candidate's recurrent bias's (GRU).
+    # For the gradient of W_hh, [rows, D, operands, H]: the masked h that it multiplied. Then that
+    # times r if the cell resets before the product, or else the separate products' gradients.
+    OPERANDS,
+    # For the other weights, [teams, D, slots + peepholes, H] float32: each team's sums of the
+    # slots' gradients, and then of the peepholes'.
     SUMS,
     STATES,
     GATES,
@@ -145,102 +147,132 @@ def backward_loop(
     W1,
     PEEPHOLE0,
     PEEPHOLE1,
-    PLAN,
-    MAIL,
+    SCHEDULE,
+    EXCHANGE,
     batch: tl.int64,
     stride: tl.int64,
-    turns: tl.int32,
+    waves: tl.int32,
     clip: tl.float32,
     PACKED: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    RESET_BACKWARD: tl.constexpr,
     S: tl.constexpr,
 ):
     reverse = tl.program_id(1) if S.directions == 2 else 0
-    onward = 1 - 2 * reverse
+    increment = 1 - 2 * reverse
     unit = own_units(S)[None, :]
     owned = unit < S.hidden
     W = tl.where(reverse == 0, W0, W1)
-    team = join_team(PLAN, MAIL, W, S.members * S.tile * S.members * S.units, False, S)
-    peephole = _vectors(PEEPHOLE0, PEEPHOLE1, reverse, unit, S)
+    team = join_team(SCHEDULE, EXCHANGE, W, S.members * S.tile * S.members * S.units, False, S)
+    peephole = _vectors(PEEPHOLE0, PEEPHOLE1, reverse, unit, S.cell.peepholes, S)
     sent = tl.zeros((), tl.int64)
     zeros = tl.zeros((S.tile, S.units), tl.float32)
     sums = ()
-    for _ in tl.static_range(4 + len(peephole)):
+    for _ in tl.static_range(S.cell.slots + len(peephole)):
         sums += (zeros,)
 
-    for turn in range(turns):
-        number, start, length = take_tile(PLAN, turn, batch, S.tile)
+    for wave in range(waves):
+        number, start, length = take_tile(SCHEDULE, wave, batch, S.tile)
         own, present = (reverse * batch + number) * S.hidden + unit, (number >= 0) & owned
         h0, c0 = _given(H_INITIAL, own, present, S), _given(C_INITIAL, own, present, S)
         mask = 1.0 if MASKS is None else load(MASKS + own, present)
-        # `dh` lacks what is still in the mail, which counts where `passes`.
+        # `dh` lacks the part through W_hh, which is received a step later and added where `passes`.
         dh, dc = _given(H_GRAD, own, present, S), _given(C_GRAD, own, present, S)
-        passes, letter = zeros != 0, zeros
+        passes, local = zeros != 0, zeros
         longest = tl.max(length)
         origin = (1 - reverse) * (longest - 1)
 
-        for step in tl.range(longest, num_stages=1 if S.mailed else S.stages):
-            t = origin - onward * step
+        for step in tl.range(longest, num_stages=1 if S.exchanges else S.stages):
+            t = origin - increment * step
             live = (t < length) & owned
-            follows = live & _has_step(length, t - onward)
-            token = (start + step_offset(PLAN, t, batch, stride, PACKED)) * S.directions + reverse
-            last = start + step_offset(PLAN, t - onward, batch, stride, PACKED)
+            follows = live & _has_step(length, t - increment)
+            token = (
+                start + step_offset(SCHEDULE, t, batch, stride, PACKED)
+            ) * S.directions + reverse
+            last = start + step_offset(SCHEDULE, t - increment, batch, stride, PACKED)
             last = last * S.directions + reverse
-            gates = _load_slots(GATES + token * (S.slots * S.hidden) + unit, live, S.slots, S)
+            gates = _load_slots(
+                GATES + token * (S.cell.saved_gates * S.hidden) + unit, live, S.cell.saved_gates, S
+            )
             before = load(STATES + last * S.hidden + unit, follows)
             upstream = _given(OUTPUT_GRAD, token * S.hidden + unit, live, S)
-            if S.cell == LSTM:
-                c = load(STATES + token * S.hidden + unit, live)
+            state = load(STATES + token * S.hidden + unit, live)
+            if S.cell.has_c:
                 c_upstream = _given(STATES_GRAD, token * S.hidden + unit, live, S)
-                o = load(GATES + (last * 4 + 3) * S.hidden + unit, follows)
+                o_at = (last * S.cell.saved_gates + S.cell.output_gate) * S.hidden
+                o = load(GATES + o_at + unit, follows)
             kept = live
             if RESETS is not None:
-                kept &= ~_cut(RESETS, PLAN, t, reverse, start, length, batch, stride, PACKED)
-
-            dh += tl.where(passes, receive_gradient(team, sent, letter, S) * mask, 0.0)
-            before = tl.where(kept, tl.where(follows, before, c0 if S.cell == LSTM else h0), 0.0)
-            if S.cell == LSTM:
-                grads, c_back = cells.lstm_backward(
-                    gates, c, before, dh + upstream, dc + c_upstream, peephole, clip
+                kept &= ~_is_reset(
+                    RESETS, SCHEDULE, t, reverse, start, length, batch, stride, PACKED
                 )
-                sent, letter = send_gradient(team, sent, grads, 0, S)
-                dc = tl.where(kept, c_back, tl.where(live, 0.0, dc))
-                h_back = zeros
-                seen = (tl.where(kept, tl.where(follows, o * tanh(before), h0) * mask, 0.0),)
-                terms = grads
-                if len(peephole) > 0:
-                    terms += (grads[0] * before, grads[1] * before, grads[3] * c)
+
+            dh += tl.where(passes, receive_gradient(team, sent, local, S) * mask, 0.0)
+            before = tl.where(kept, tl.where(follows, before, c0 if S.cell.has_c else h0), 0.0)
+            dc_total = dc + c_upstream if S.cell.has_c else zeros
+            grads, d_before = BACKWARD(
+                gates, state, before, dh + upstream, dc_total, peephole, clip
+            )
+            if S.cell.has_c:
+                dc, h_back = tl.where(kept, d_before, tl.where(live, 0.0, dc)), zeros
+                masked_h = tl.where(kept, tl.where(follows, OUTPUT(before, o), h0) * mask, 0.0)
             else:
+                h_back, masked_h = d_before, before * mask
+            separate = _part(grads, S.cell.gates, S.cell.slots)
+            if S.cell.reset_before:
+                sent, local = send_gradient(team, sent, separate, S.cell.summed_gates, S)
+                d_reset = tl.where(live, receive_gradient(team, sent, local, S), 0.0)
                 r = gates[0]
-                dz, dn, h_back = cells.gru_backward(gates, before, dh + upstream)
-                if S.cell == GRU:
-                    dr, d_product = cells.reset_backward(r, gates[3], dn), dn * r
-                    sent, letter = send_gradient(team, sent, (dr, dz, d_product), 0, S)
-                    seen = (before * mask, d_product)
-                else:
-                    sent, letter = send_gradient(team, sent, (dn,), 2, S)
-                    d_reset = tl.where(live, receive_gradient(team, sent, letter, S), 0.0)
-                    dr, d_product = cells.reset_backward(r, before * mask, d_reset), dn
-                    sent, letter = send_gradient(team, sent, (dr, dz), 0, S)
-                    h_back += d_reset * r * mask
-                    seen = (before * mask, r * (before * mask))
-                grads, terms = (dr, dz, dn), (dr, dz, dn, d_product)
+                grads = (RESET_BACKWARD(r, masked_h, d_reset),) + _part(grads, 1, len(grads))  # noqa: RUF005
+                sent, local = send_gradient(team, sent, _part(grads, 0, S.cell.summed_gates), 0, S)
+                h_back += d_reset * r * mask
+                operands = (masked_h, r * masked_h)
+            else:
+                summed = _part(grads, 0, S.cell.summed_gates)
+                sent, local = send_gradient(team, sent, summed + separate, 0, S)
+                operands = (masked_h,) + separate  # noqa: RUF005 - Triton has no unpacking
             dh = tl.where(kept, h_back, tl.where(live, 0.0, dh))
             passes = kept
 
-            _store_slots(GATES_GRAD + token * (S.gates * S.hidden) + unit, grads, live, S)
-            if SEEN is not None:
-                _store_slots(SEEN + token * (len(seen) * S.hidden) + unit, seen, live, S)
-                sums = _add_where(live, sums, terms)
+            gates_at = GATES_GRAD + token * (S.cell.gates * S.hidden) + unit
+            _store_slots(gates_at, _part(grads, 0, S.cell.gates), live, S)
+            if OPERANDS is not None:
+                _store_slots(
+                    OPERANDS + token * (len(operands) * S.hidden) + unit, operands, live, S
+                )
+                sums = _add_where(live, sums, grads)
 
-        dh += tl.where(passes, receive_gradient(team, sent, letter, S) * mask, 0.0)
+        dh += tl.where(passes, receive_gradient(team, sent, local, S) * mask, 0.0)
         store(H_INITIAL_GRAD + own, dh, present)
         if C_INITIAL_GRAD is not None:
             store(C_INITIAL_GRAD + own, dc, present)
 
     if SUMS is not None:
-        at = SUMS + (tl.program_id(2) * S.directions + reverse) * (7 * S.hidden) + unit
+        WIDTH: tl.constexpr = (S.cell.slots + S.cell.peepholes) * S.hidden
+        at = SUMS + (tl.program_id(2) * S.directions + reverse) * WIDTH + unit
         for i in tl.static_range(len(sums)):
             tl.store(at + i * S.hidden, tl.sum(sums[i], 0)[None, :], owned)
+
+
+@triton.jit
+def _slots(x, products, bias, forget_bias, S: tl.constexpr):
+    """A step's pre-activations, from each gate's input product and recurrent product."""
+    slots = ()
+    for gate in tl.static_range(S.cell.gates):
+        slot = x[gate] + products[gate] if gate < S.cell.summed_gates else x[gate]
+        slots += (slot + forget_bias if gate == S.cell.forget_gate else slot,)
+    for gate in tl.static_range(S.cell.summed_gates, S.cell.gates):
+        slots += (products[gate] + bias[gate] if len(bias) > 0 else products[gate],)
+    return slots
+
+
+@triton.jit
+def _part(values, BEGIN: tl.constexpr, END: tl.constexpr):
+    part = ()
+    for i in tl.static_range(BEGIN, END):
+        part += (values[i],)
+    return part
 
 
 @triton.jit
@@ -249,18 +281,19 @@ def _given(TENSOR, at, mask, S: tl.constexpr):
 
 
 @triton.jit
-def _vectors(TENSOR0, TENSOR1, reverse, unit, S: tl.constexpr):
-    """Own units of this direction's `[3, H]` tensor, or nothing."""
+def _vectors(TENSOR0, TENSOR1, reverse, unit, COUNT: tl.constexpr, S: tl.constexpr):
+    """Own units of this direction's `[COUNT, H]` tensor, or nothing."""
     found = ()
     if TENSOR0 is not None:
-        found = _load_slots(tl.where(reverse == 0, TENSOR0, TENSOR1) + unit, unit < S.hidden, 3, S)
+        at = tl.where(reverse == 0, TENSOR0, TENSOR1) + unit
+        found = _load_slots(at, unit < S.hidden, COUNT, S)
     return found
 
 
 @triton.jit
-def _cut(RESETS, PLAN, t, reverse, start, length, batch, stride, PACKED: tl.constexpr):
+def _is_reset(RESETS, SCHEDULE, t, reverse, start, length, batch, stride, PACKED: tl.constexpr):
     """Whether the state is zeroed before step `t`. In reverse, the flag is on the later token."""
-    row = start + step_offset(PLAN, t + reverse, batch, stride, PACKED)
+    row = start + step_offset(SCHEDULE, t + reverse, batch, stride, PACKED)
     return tl.load(RESETS + row, _has_step(length, t) & _has_step(length, t + reverse), 0) != 0
 
 

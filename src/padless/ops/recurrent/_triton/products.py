@@ -12,8 +12,7 @@ import triton.language as tl
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import load, store
 from padless.ops.recurrent._triton.arithmetic import dot, operand
-from padless.ops.recurrent._triton.cells import GRU, LSTM
-from padless.ops.recurrent._triton.plan import is_token
+from padless.ops.recurrent._triton.schedule import is_token
 
 
 @kernel()
@@ -26,7 +25,7 @@ def project(
     INPUT_BIAS1,
     HIDDEN_BIAS0,
     HIDDEN_BIAS1,
-    PLAN,
+    SCHEDULE,
     rows: tl.int64,
     batch: tl.int64,
     PADDED: tl.constexpr,
@@ -34,11 +33,11 @@ def project(
     S: tl.constexpr,
     B: tl.constexpr,
 ):
-    """`W_ih x`, plus every bias that no reset gate scales, into each token's first slots."""
-    WIDTH: tl.constexpr = S.gates * S.hidden
+    """`W_ih x`, plus every bias that the cell only adds to it, into each token's first gates."""
+    WIDTH: tl.constexpr = S.cell.gates * S.hidden
     row, column = _block(WIDTH, B)
     direction = tl.program_id(1)
-    real, inside = is_token(PLAN, row, rows, batch, PADDED), column < WIDTH
+    real, inside = is_token(SCHEDULE, row, rows, batch, PADDED), column < WIDTH
     if not PADDED or tl.max(real.to(tl.int32)) != 0:
         W = tl.where(direction == 0, W0, W1)
         total = tl.zeros((B.rows, B.columns), tl.float32)
@@ -48,10 +47,10 @@ def project(
             w = _operand(W + column * INPUTS + k[:, None], inside & (k[:, None] < INPUTS), S)
             total = dot(x, w, total, S.precision)
         if INPUT_BIAS0 is not None:
-            joined = column < (2 * S.hidden if S.cell == GRU else WIDTH)
+            summed = column < (WIDTH if S.cell.reset_before else S.cell.summed_gates * S.hidden)
             total += load(tl.where(direction == 0, INPUT_BIAS0, INPUT_BIAS1) + column, inside)
-            total += load(tl.where(direction == 0, HIDDEN_BIAS0, HIDDEN_BIAS1) + column, joined)
-        at = (row * S.directions + direction) * (S.slots * S.hidden) + column
+            total += load(tl.where(direction == 0, HIDDEN_BIAS0, HIDDEN_BIAS1) + column, summed)
+        at = (row * S.directions + direction) * (S.cell.saved_gates * S.hidden) + column
         store(GATES + at, total, real & inside)
 
 
@@ -61,7 +60,7 @@ def input_gradient(
     GATES_GRAD,
     W0,
     W1,
-    PLAN,
+    SCHEDULE,
     rows: tl.int64,
     batch: tl.int64,
     PADDED: tl.constexpr,
@@ -69,9 +68,9 @@ def input_gradient(
     S: tl.constexpr,
     B: tl.constexpr,
 ):
-    WIDTH: tl.constexpr = S.gates * S.hidden
+    WIDTH: tl.constexpr = S.cell.gates * S.hidden
     row, column = _block(INPUTS, B)
-    real, inside = is_token(PLAN, row, rows, batch, PADDED), column < INPUTS
+    real, inside = is_token(SCHEDULE, row, rows, batch, PADDED), column < INPUTS
     total = tl.zeros((B.rows, B.columns), tl.float32)
     if not PADDED or tl.max(real.to(tl.int32)) != 0:
         for direction in tl.static_range(S.directions):
@@ -86,12 +85,12 @@ def input_gradient(
 
 
 @kernel()
-def weight_shares(
-    SHARES,  # [parts, D, G * H * (I + H)] float32: the gradient of W_ih, then that of W_hh
+def weight_partials(
+    PARTIALS,  # [parts, D, G * H * (I + H)] float32: the gradient of W_ih, then that of W_hh
     GATES_GRAD,
     X,
-    SEEN,
-    PLAN,
+    OPERANDS,
+    SCHEDULE,
     rows: tl.int64,
     batch: tl.int64,
     span: tl.int64,
@@ -102,42 +101,42 @@ def weight_shares(
 ):
     """What each `span` of rows adds to the weights' gradients. The grid is (blocks, D * G, parts).
 
-    The weights are few and the rows many, so it takes this split to fill the device.
+    There are too few weights to fill the device, so the rows are split too (split-K).
     """
     H: tl.constexpr = S.hidden
     INPUT_BLOCKS: tl.constexpr = (INPUTS + B.columns - 1) // B.columns
     BLOCKS: tl.constexpr = INPUT_BLOCKS + (H + B.columns - 1) // B.columns
-    direction, gate = tl.program_id(1) // S.gates, tl.program_id(1) % S.gates
+    direction, gate = tl.program_id(1) // S.cell.gates, tl.program_id(1) % S.cell.gates
     block, part = tl.program_id(0) % BLOCKS, tl.program_id(2).to(tl.int64)
     unit = tl.program_id(0) // BLOCKS * B.rows + tl.arange(0, B.rows)[:, None]
-    tokens = (PLAN, part * span, tl.minimum(part * span + span, rows), batch)
-    SHARE = SHARES + (part * S.directions + direction) * (S.gates * H * (INPUTS + H))
+    tokens = (SCHEDULE, part * span, tl.minimum(part * span + span, rows), batch)
+    PARTIAL = PARTIALS + (part * S.directions + direction) * (S.cell.gates * H * (INPUTS + H))
     weight_row = (gate * H + unit).to(tl.int64)
-    GRADS = GATES_GRAD + (direction * S.gates + gate) * H
-    grads_stride = tl.full((), S.directions * S.gates * H, tl.int32)
+    GRADS = GATES_GRAD + (direction * S.cell.gates + gate) * H
+    grads_stride = tl.full((), S.directions * S.cell.gates * H, tl.int32)
 
     if block < INPUT_BLOCKS:
         column = block * B.columns + tl.arange(0, B.columns)[None, :]
         total = _outer(GRADS, grads_stride, unit, X, INPUTS, column, INPUTS, tokens, PADDED, S, B)
-        tl.store(SHARE + weight_row * INPUTS + column, total, (unit < H) & (column < INPUTS))
+        tl.store(PARTIAL + weight_row * INPUTS + column, total, (unit < H) & (column < INPUTS))
     else:
         column = (block - INPUT_BLOCKS) * B.columns + tl.arange(0, B.columns)[None, :]
-        SLOTS: tl.constexpr = 1 if S.cell == LSTM else 2
-        STRIDE: tl.constexpr = S.directions * SLOTS * H
-        STATE = SEEN + direction * (SLOTS * H)
-        if S.cell == GRU:
-            GRADS = tl.where(gate == 2, STATE + H, GRADS)
-            grads_stride = tl.where(gate == 2, STRIDE, grads_stride)
-        elif S.cell != LSTM:
-            STATE += gate // 2 * H
+        STRIDE: tl.constexpr = S.directions * S.cell.operands * H
+        STATE = OPERANDS + direction * (S.cell.operands * H)
+        separate = gate >= S.cell.summed_gates
+        if S.cell.reset_before:
+            STATE += separate * H
+        elif S.cell.operands > 1:
+            GRADS = tl.where(separate, STATE + (1 + gate - S.cell.summed_gates) * H, GRADS)
+            grads_stride = tl.where(separate, STRIDE, grads_stride)
         total = _outer(GRADS, grads_stride, unit, STATE, STRIDE, column, H, tokens, PADDED, S, B)
-        at = S.gates * H * INPUTS + weight_row * H + column
-        tl.store(SHARE + at, total, (unit < H) & (column < H))
+        at = S.cell.gates * H * INPUTS + weight_row * H + column
+        tl.store(PARTIAL + at, total, (unit < H) & (column < H))
 
 
 @kernel()
-def sum_shares(
-    SHARES,
+def sum_partials(
+    PARTIALS,
     SUMS,
     INPUT0,
     HIDDEN0,
@@ -156,36 +155,39 @@ def sum_shares(
 ):
     """Every weight's gradient, added up in a fixed order. The grid is (`sum_programs`, D)."""
     H: tl.constexpr = S.hidden
-    SPLIT: tl.constexpr = S.gates * H * INPUTS
-    SIZE: tl.constexpr = S.gates * H * (INPUTS + H)
-    VECTOR_BLOCKS: tl.constexpr = (7 * H + 31) // 32
+    SPLIT: tl.constexpr = S.cell.gates * H * INPUTS
+    SIZE: tl.constexpr = S.cell.gates * H * (INPUTS + H)
+    GATES: tl.constexpr = S.cell.gates * H
+    SLOTS: tl.constexpr = S.cell.slots * H
+    VECTORS: tl.constexpr = SLOTS + S.cell.peepholes * H
+    VECTOR_BLOCKS: tl.constexpr = (VECTORS + 31) // 32
     program, direction = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     first = direction == 0
 
     if program >= VECTOR_BLOCKS:
         at = (program - VECTOR_BLOCKS) * 512 + tl.arange(0, 512)
-        total = _sum_rows(SHARES + direction * SIZE + at, at < SIZE, parts, S.directions * SIZE, 8)
+        total = _sum_rows(
+            PARTIALS + direction * SIZE + at, at < SIZE, parts, S.directions * SIZE, 8
+        )
         store(tl.where(first, INPUT0, INPUT1) + at, total, at < SPLIT)
         store(tl.where(first, HIDDEN0, HIDDEN1) + (at - SPLIT), total, (at >= SPLIT) & (at < SIZE))
     else:
         i = program * 32 + tl.arange(0, 32)
-        used = i < (4 * H if PEEPHOLE0 is None else 7 * H)
-        sums = _sum_rows(SUMS + direction * (7 * H) + i, used, teams, S.directions * 7 * H, 128)
+        used = i < (SLOTS if PEEPHOLE0 is None else VECTORS)
+        sums = _sum_rows(SUMS + direction * VECTORS + i, used, teams, S.directions * VECTORS, 128)
         if INPUT_BIAS0 is not None:
-            store(tl.where(first, INPUT_BIAS0, INPUT_BIAS1) + i, sums, i < S.gates * H)
+            store(tl.where(first, INPUT_BIAS0, INPUT_BIAS1) + i, sums, i < GATES)
             HIDDEN_BIAS = tl.where(first, HIDDEN_BIAS0, HIDDEN_BIAS1)
-            if S.cell == LSTM:
-                store(HIDDEN_BIAS + i, sums, i < 4 * H)
-            else:
-                store(HIDDEN_BIAS + i, sums, i < 2 * H)
-                store(HIDDEN_BIAS + (i - H), sums, (i >= 3 * H) & used)
+            store(HIDDEN_BIAS + i, sums, i < S.cell.summed_gates * H)
+            if SLOTS > GATES:
+                store(HIDDEN_BIAS + (i - (SLOTS - GATES)), sums, (i >= GATES) & (i < SLOTS))
         if PEEPHOLE0 is not None:
-            store(tl.where(first, PEEPHOLE0, PEEPHOLE1) + (i - 4 * H), sums, (i >= 4 * H) & used)
+            store(tl.where(first, PEEPHOLE0, PEEPHOLE1) + (i - SLOTS), sums, (i >= SLOTS) & used)
 
 
-def sum_programs(hidden: int, size: int) -> int:
-    """How many programs `sum_shares` needs for each direction, whose matrices hold `size` items."""
-    return (7 * hidden + 31) // 32 + (size + 511) // 512
+def sum_programs(vectors: int, matrices: int) -> int:
+    """How many programs `sum_partials` needs for one direction's items of each kind."""
+    return (vectors + 31) // 32 + (matrices + 511) // 512
 
 
 @triton.jit
@@ -207,7 +209,7 @@ def _outer(
     GRADS,
     grads_stride,
     unit,
-    SEEN,
+    RIGHT,
     STRIDE: tl.constexpr,
     column,
     WIDTH: tl.constexpr,
@@ -216,16 +218,18 @@ def _outer(
     S: tl.constexpr,
     B: tl.constexpr,
 ):
-    """The sum over `tokens` of `GRADS[row, unit] * SEEN[row, column]`."""
-    PLAN, begin, end, batch = tokens
+    """The sum over `tokens` of `GRADS[row, unit] * RIGHT[row, column]`."""
+    SCHEDULE, begin, end, batch = tokens
     total = tl.zeros((B.rows, B.columns), tl.float32)
     for first in range(begin, end, B.depth):
         row = tl.arange(0, B.depth).to(tl.int64) + first
-        real = is_token(PLAN, row, end, batch, PADDED)
+        real = is_token(SCHEDULE, row, end, batch, PADDED)
         at = row[None, :] * grads_stride + unit
         grad = _operand(GRADS + at, real[None, :] & (unit < S.hidden), S)
-        seen = _operand(SEEN + row[:, None] * STRIDE + column, real[:, None] & (column < WIDTH), S)
-        total = dot(grad, seen, total, S.precision)
+        right = _operand(
+            RIGHT + row[:, None] * STRIDE + column, real[:, None] & (column < WIDTH), S
+        )
+        total = dot(grad, right, total, S.precision)
     return total
 
 

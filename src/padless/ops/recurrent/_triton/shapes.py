@@ -4,20 +4,30 @@ import functools
 from typing import NamedTuple
 
 from padless._core.gpu.launch import Device, ceil_div, power_of_two
+from padless.ops.recurrent._triton.arithmetic import EXACT, HALF
+from padless.ops.recurrent._triton.cells import TRITON_CELLS
+from padless.ops.recurrent.cells import CELLS
 
-LSTM, GRU, GRU_RESET_BEFORE = range(3)
-CELLS = {"lstm": LSTM, "gru": GRU, "gru_reset_before": GRU_RESET_BEFORE}
 
-# How the operands of a product are held.
-HALF, TF32, EXACT = range(3)
+class Traits(NamedTuple):
+    """The constants of a cell, from its `Cell` and its `TritonCell`."""
+
+    gates: int
+    summed_gates: int  # the first ones, which take the plain sum of both products
+    slots: int
+    saved_gates: int
+    has_c: bool
+    forget_gate: int  # or -1
+    output_gate: int
+    peepholes: int
+    reset_before: bool
+    operands: int  # blocks of H numbers for each token, from which the gradient of W_hh is made
 
 
 class Sizes(NamedTuple):
     """The constants of a layer."""
 
-    cell: int
-    gates: int
-    slots: int  # the gates that forward saves
+    cell: Traits
     hidden: int
     directions: int
     precision: int
@@ -26,9 +36,7 @@ class Sizes(NamedTuple):
 class Loop(NamedTuple):
     """The constants of a time loop: a layer's `Sizes`, and then the shape of a program."""
 
-    cell: int
-    gates: int
-    slots: int
+    cell: Traits
     hidden: int
     directions: int
     precision: int
@@ -38,7 +46,9 @@ class Loop(NamedTuple):
     chunk: int  # columns of W_hh in one product
     chunks: int
     resident: bool  # whether W_hh stays on chip, or is read again at each step
-    mailed: bool  # whether a step's result reaches the next through memory
+    exchanges: (
+        bool  # whether a step's result goes through the exchange buffer, or stays in registers
+    )
     warps: int
     stages: int  # of the loop over chunks if that reads weights, or else of the time loop
 
@@ -53,19 +63,39 @@ class Blocks(NamedTuple):
     stages: int
 
 
+def traits_of(name: str) -> Traits:
+    cell, kernels = CELLS[name], TRITON_CELLS[name]
+    separate, reset_before = kernels.separate_gates, kernels.reset is not None
+    if cell.saved_gates < cell.gates:
+        raise TypeError(f"The Triton cell {name} must save at least {cell.gates} gates.")
+    return Traits(
+        gates=cell.gates,
+        summed_gates=cell.gates - separate,
+        slots=cell.gates + separate,
+        saved_gates=cell.saved_gates,
+        has_c=cell.has_c,
+        forget_gate=-1 if cell.forget_gate is None else cell.forget_gate,
+        output_gate=kernels.output_gate,
+        peepholes=kernels.peepholes,
+        reset_before=reset_before,
+        operands=2 if reset_before else 1 + separate,
+    )
+
+
 @functools.cache
 def loop_for(sizes: Sizes, device: Device, backward: bool) -> Loop:
-    """The first shape that fits: a lone member, a team that holds W_hh, or one that streams it."""
+    """The first shape that fits: one member, a team that holds W_hh, or one that streams it."""
     hidden, whole = sizes.hidden, max(power_of_two(sizes.hidden), 16)
     most_members = max(device.multiprocessors // sizes.directions, 1) if device.concurrent else 1
 
     def loop(tile: int, units: int, chunk: int, resident: bool, warps: int, stages: int) -> Loop:
         chunk = min(chunk, whole)
         members, chunks = ceil_div(hidden, units), ceil_div(hidden, chunk)
-        mailed = members > 1 or chunks > 1 or not resident
-        return Loop(*sizes, tile, units, members, chunk, chunks, resident, mailed, warps, stages)
+        exchanges = members > 1 or chunks > 1 or not resident
+        return Loop(*sizes, tile, units, members, chunk, chunks, resident, exchanges, warps, stages)
 
-    # A warp takes 8 units. With tiles as tall as they are wide, every warp would take all of them.
+    # Tiles are wider than they are tall, so that Triton divides the units among the warps, 8 to
+    # each. Given a square tile, every warp would compute all of it.
     chunk = 128 if -hidden % 128 < 64 else 64
     choices = [loop(8, whole, whole, True, min(whole // 8, 8), 3), loop(16, 32, chunk, True, 4, 1)]
     if 3 * ceil_div(hidden, 16) <= device.multiprocessors:  # fewer teams would lose to streaming
@@ -89,8 +119,8 @@ def _shared_memory(loop: Loop, backward: bool) -> int:
     """At least as many bytes as the compiler has been seen to use, with every option on."""
     item = 2 if loop.precision == HALF else 4
     operand = 2 * item if loop.precision == EXACT else item  # a high part and a low one
-    weights, state = loop.gates * loop.units * loop.chunk, loop.tile * loop.chunk
-    if not loop.mailed:  # two steps' loads are in flight
+    weights, state = loop.cell.gates * loop.units * loop.chunk, loop.tile * loop.chunk
+    if not loop.exchanges:  # two steps' loads are in flight
         return weights * operand + state * (
             32 + 8 * item + 8 * operand if backward else 12 * operand
         )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from padless import _torch
 from padless._core.dtypes import wide_dtype
+from padless._core.gpu.arguments import Arguments
 from padless._core.gpu.faults import fault_record
-from padless._core.gpu.plans import Plan
 from padless._core.late_errors import raise_deferred
 from padless.ops.tables._call import EACH, UNSET, LookupCall
 from padless.ops.tables._rules import Target
@@ -53,10 +53,10 @@ def dense_gradients(
         uses.pool_gradient(specs_of(call, grad)[0], grad, argmax, wanted[0])
         return
     _torch.foreach_zero_(list(wanted.values()))
-    plan, tables = Plan(), _specs_by_table(call, grad)
-    outs_at = plan.add_integers([out.data_ptr() for out in wanted.values()])
-    groups = Groups(plan, [tables[t] for t in wanted], grad, argmax, call.by_frequency)
-    groups.prepare(plan.upload(grad), fault_record(call.op, grad))
+    arguments, tables = Arguments(), _specs_by_table(call, grad)
+    outs_at = arguments.add_integers([out.data_ptr() for out in wanted.values()])
+    groups = Groups(arguments, [tables[t] for t in wanted], grad, argmax, call.by_frequency)
+    groups.prepare(arguments.upload(grad), fault_record(call.op, grad))
     groups.into_dense(outs_at)
 
 
@@ -64,9 +64,9 @@ def sparse_gradients(
     call: LookupCall, grad: Tensor, argmax: Tensor | None, wanted: Sequence[bool]
 ) -> list[Rows]:
     pairs = zip(_specs_by_table(call, grad), wanted, strict=True)
-    plan, tables = Plan(), [specs for specs, is_wanted in pairs if is_wanted]
-    groups = Groups(plan, tables, grad, argmax, call.by_frequency)
-    groups.prepare(plan.upload(grad), fault_record(call.op, grad))
+    arguments, tables = Arguments(), [specs for specs, is_wanted in pairs if is_wanted]
+    groups = Groups(arguments, tables, grad, argmax, call.by_frequency)
+    groups.prepare(arguments.upload(grad), fault_record(call.op, grad))
     rows = groups.into_sparse(grad.dtype)
     raise_deferred()  # the device has caught up, so a bad id need not reach `.grad`
     return rows
@@ -86,14 +86,14 @@ def update_tables(
             )
         by_rule.setdefault((target.step.kind, len(target.state)), []).append((target, specs))
 
-    faults, plan = fault_record(call.op, grad), Plan()
+    faults, arguments = fault_record(call.op, grad), Arguments()
     alike = [[target for target, _ in pairs] for pairs in by_rule.values()]
-    steps = Targets(call.op, plan, alike)
+    steps = Targets(call.op, arguments, alike)
     groups = [
-        Groups(plan, [specs for _, specs in pairs], grad, argmax, call.by_frequency)
+        Groups(arguments, [specs for _, specs in pairs], grad, argmax, call.by_frequency)
         for pairs in by_rule.values()
     ]
-    words = plan.upload(grad)
+    words = arguments.upload(grad)
     for group in groups:
         group.prepare(words, faults)
     steps.begin_step(words)
@@ -102,9 +102,9 @@ def update_tables(
 
 
 def sum_by_id(ids: Tensor, values: Tensor) -> Rows:
-    plan = Plan()
-    groups = Groups(plan, [[spec_of_rows(ids, UNSET, values.shape[1])]], values)
-    groups.prepare_any(plan.upload(values), ids)
+    arguments = Arguments()
+    groups = Groups(arguments, [[spec_of_rows(ids, UNSET, values.shape[1])]], values)
+    groups.prepare_any(arguments.upload(values), ids)
     return groups.into_sparse(wide_dtype(values.dtype))[0]
 
 

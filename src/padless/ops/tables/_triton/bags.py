@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
+from padless._core.gpu.arguments import Arguments, columns_of, job_of, last_at_most, real
 from padless._core.gpu.faults import check_ids, load_spans
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
 from padless._core.gpu.numbers import divide, only_if, store, wide_type
-from padless._core.gpu.plans import Plan, columns_of, job_of, last_at_most, real
 from padless.ops.tables._triton.specs import (
     FIRST,
     LAST,
@@ -92,28 +92,28 @@ def _launch(
     pieces = [ceil_div(spec.total, piece) * n for spec, n in zip(specs, blocks, strict=True)]
     tiles, slots = ceil_div(bags, together) or 1, sum(pieces)
 
-    plan = Plan()
-    plan.add_reals([empty])
-    add_specs(plan, specs)
-    jobs = plan.add_jobs(pieces + [tiles * count for count in blocks])
-    counters = plan.add(bytes(8 * ceil_div(slots, 2)))
+    arguments = Arguments()
+    arguments.add_reals([empty])
+    add_specs(arguments, specs)
+    jobs = arguments.add_jobs(pieces + [tiles * count for count in blocks])
+    counters = arguments.add(bytes(8 * ceil_div(slots, 2)))
     partials = out.new_empty((slots, 2 * block), dtype=wide_dtype(out.dtype))
     _reduce_bags(
         (jobs.programs,),
-        *(out, argmax, partials, faults, plan.upload(out)),
+        *(out, argmax, partials, faults, arguments.upload(out)),
         *(jobs.at, counters, len(specs), bags, piece),
         *(together, step, block, vector, reads, extremes, clips),
         warps=1,
     )
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _reduce_bags(
     OUT,
     ARGMAX,
     PARTIALS,
     FAULTS,
-    PLAN,
+    ARGS,
     jobs_at: tl.int64,
     counters_at: tl.int64,
     lookups: tl.int64,
@@ -129,9 +129,9 @@ def _reduce_bags(
 ):
     """The jobs are each lookup's pieces, and then each lookup's tiles of bags."""
     wide: tl.constexpr = wide_type(OUT.dtype.element_ty)
-    job, number = job_of(PLAN + jobs_at, 2 * lookups)
+    job, number = job_of(ARGS + jobs_at, 2 * lookups)
     is_piece = job < lookups
-    spec = load_spec(PLAN + 1, tl.where(is_piece, job, job - lookups), OUT.dtype.element_ty, VECTOR)
+    spec = load_spec(ARGS + 1, tl.where(is_piece, job, job - lookups), OUT.dtype.element_ty, VECTOR)
     blocks = tl.maximum(tl.cdiv(spec.width, BLOCK), 1).to(tl.int32)
     block, number = number.to(tl.int32) % blocks, (number.to(tl.int32) // blocks).to(tl.int64)
     columns = columns_of(block, BLOCK)
@@ -182,7 +182,7 @@ def _reduce_bags(
         # The barriers put all threads' stores before the release, and loads after the acquire.
         tl.debug_barrier()
         slot -= (number - first) * blocks
-        COUNTERS = (PLAN + counters_at).to(tl.pointer_type(tl.int32))
+        COUNTERS = (ARGS + counters_at).to(tl.pointer_type(tl.int32))
         done = tl.atomic_add(COUNTERS + slot, 1, sem="acq_rel", scope="gpu") == pieces - 1
         tl.debug_barrier()
         if done:
@@ -196,7 +196,7 @@ def _reduce_bags(
         if READS:
             at = at[:, None] + columns
             mask = mine[:, None] & (columns < spec.width)
-            empty = real(PLAN).to(wide)
+            empty = real(ARGS).to(wide)
             if extreme:
                 value = tl.where(place == NOWHERE, empty, tl.where(spec.mode == MIN, -value, value))
                 if ARGMAX is not None:

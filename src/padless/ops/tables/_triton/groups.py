@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
+from padless._core.gpu.arguments import Arguments
 from padless._core.gpu.launch import INTERPRETED, ceil_div
-from padless._core.gpu.plans import Plan
 from padless.ops.tables._call import EACH
 from padless.ops.tables._triton import uses
 from padless.ops.tables._triton.rules import Form
@@ -35,11 +35,11 @@ _LAYOUT = struct.Struct(f"{len(Table._fields)}q")
 
 
 class Groups:
-    """Add this to a plan, upload that, call `prepare`, and then one of the methods that sum."""
+    """Add this to the arguments, upload them, call `prepare`, and then an `into_` method."""
 
     def __init__(
         self,
-        plan: Plan,
+        arguments: Arguments,
         tables: Sequence[Sequence[Spec]],
         grad: Tensor,
         argmax: Tensor | None = None,
@@ -76,10 +76,17 @@ class Groups:
             ceil_div(spec.total if spec.mode == EACH else max(spec.total, bags, 1), size)
             for spec in specs
         ]
-        self._use_jobs = plan.add_jobs(programs)
-        self._use_places = (add_specs(plan, specs), plan.add_integers(starts), self._use_jobs.at)
-        self._tables_at = plan.add(b"".join(packed))
-        self._piece_jobs, self._tile_jobs = plan.add_jobs(pieces), plan.add_jobs(self._tiles)
+        self._use_jobs = arguments.add_jobs(programs)
+        self._use_places = (
+            add_specs(arguments, specs),
+            arguments.add_integers(starts),
+            self._use_jobs.at,
+        )
+        self._tables_at = arguments.add(b"".join(packed))
+        self._piece_jobs, self._tile_jobs = (
+            arguments.add_jobs(pieces),
+            arguments.add_jobs(self._tiles),
+        )
 
     def prepare(self, words: Tensor, faults: Tensor) -> None:
         """Check the ids and offsets, and put the uses in order."""
@@ -107,7 +114,7 @@ class Groups:
         self._terms = Terms(*ids.sort(stable=True), None, None, None, None, self._grad, None)
 
     def into_dense(self, outs_at: int) -> None:
-        """Write the used rows of the tables whose addresses the plan has from `outs_at`."""
+        """Write the used rows of the tables whose addresses the arguments have from `outs_at`."""
         self._sum(self._grad, self._words, outs_at, None, DENSE.value)
 
     def into_sparse(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
@@ -127,13 +134,13 @@ class Groups:
             results.append((rows, values))
             outs += values.data_ptr(), rows.data_ptr(), before
             tile += tiles
-        plan = Plan()
-        plan.add_integers(outs)
-        self._sum(results[0][1], plan.upload(keys), 0, ranks, SPARSE.value)
+        arguments = Arguments()
+        arguments.add_integers(outs)
+        self._sum(results[0][1], arguments.upload(keys), 0, ranks, SPARSE.value)
         return results
 
     def into_targets(self, targets_at: int, param: Tensor, form: Form) -> None:
-        """Update the targets, all of one form, that the plan has from `targets_at`."""
+        """Update the targets, all of one form, that the arguments have from `targets_at`."""
         self._vector = min(self._vector, form.vector)
         self._sum(param, self._words, targets_at, None, UPDATE.value, form)
 

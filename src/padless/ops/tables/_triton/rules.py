@@ -1,8 +1,8 @@
 """The optimizers' rules, for the kernels that apply them. See `_update_reference.py`.
 
-A target is a parameter, its state and the numbers of a step, as words in a plan. `begin_step` runs
-between the kernels that check ids and those that update. It refuses the step if any kernel has met
-a fault that has not been raised yet: on the CPU, that would have stopped the program before now.
+A target is a parameter, its state and the numbers of a step, as words in `Arguments`. `begin_step`
+runs between the kernels that check ids and those that update. It refuses the step if any kernel has
+found a fault that has not been raised yet: on the CPU, that would have stopped the program by now.
 """
 
 import functools
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from padless._core import late_errors
 from padless._core.dtypes import wide_dtype
+from padless._core.gpu.arguments import Arguments, address, pointer, real, vector_size
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import divide, load, only_if, root, store
-from padless._core.gpu.plans import Plan, address, pointer, real, vector_size
 from padless.ops.tables import _rules
 from padless.ops.tables._rules import NextStep, Target
 
@@ -49,19 +49,21 @@ class Form(NamedTuple):
 
 
 class Targets:
-    """Add this to a plan, upload that, and call `begin_step` before any kernel that updates.
+    """Add this to the arguments, upload them, and call `begin_step` before any kernel that updates.
 
     It heeds the fault records that exist when it is made.
 
     Attributes:
-        starts: Where each batch of targets starts in the plan.
+        starts: Where each batch of targets starts in the arguments.
     """
 
-    def __init__(self, op: str, plan: Plan, batches: Sequence[Sequence[Target]]) -> None:
-        self.starts = [plan.add(b"".join([_pack(op, each) for each in batch])) for batch in batches]
+    def __init__(self, op: str, arguments: Arguments, batches: Sequence[Sequence[Target]]) -> None:
+        self.starts = [
+            arguments.add(b"".join([_pack(op, each) for each in batch])) for batch in batches
+        ]
         records = _record_addresses(batches[0][0].param.device, len(late_errors.records))
         count = sum(map(len, batches))
-        self._numbers = (self.starts[0], count, plan.add_integers(records), len(records))
+        self._numbers = (self.starts[0], count, arguments.add_integers(records), len(records))
 
     def begin_step(self, words: Tensor) -> None:
         _begin_step((1,), words, *self._numbers)
@@ -115,21 +117,21 @@ def _record_addresses(device: torch.device, count: int) -> list[int]:
     return [np.asarray(record.words).ctypes.data for record in records]
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _begin_step(
-    PLAN, targets_at: tl.int64, targets: tl.int64, records_at: tl.int64, records: tl.int64
+    ARGS, targets_at: tl.int64, targets: tl.int64, records_at: tl.int64, records: tl.int64
 ):
     """Refuse the step or else count it, and work out what `make_step` would have."""
     lane = tl.arange(0, 128)
     refused = tl.zeros((), tl.int64)
     for start in range(0, records, 128):
         inside = start + lane < records
-        RECORD = tl.load(PLAN + records_at + start + lane, inside, 0).to(tl.pointer_type(tl.int64))
+        RECORD = tl.load(ARGS + records_at + start + lane, inside, 0).to(tl.pointer_type(tl.int64))
         refused |= tl.max(tl.load(RECORD, inside, 0, volatile=True))
 
     for start in range(0, targets, 128):
         inside = start + lane < targets
-        WORDS = PLAN + targets_at + tl.where(inside, start + lane, 0) * TARGET_WORDS
+        WORDS = ARGS + targets_at + tl.where(inside, start + lane, 0) * TARGET_WORDS
         REALS = WORDS.to(tl.pointer_type(tl.float64))
         count, rate = tl.load(WORDS + COUNT), tl.load(WORDS + RATE)
         STEPS = count.to(tl.pointer_type(tl.float64))

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from padless._core.gpu.arguments import columns_of, job_of, last_at_most, multiple, pointer
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
-from padless._core.gpu.plans import columns_of, job_of, last_at_most, multiple, pointer
 from padless.ops.tables._triton.bags import NOWHERE
 from padless.ops.tables._triton.rules import (
     ROWWISE_ADAGRAD,
@@ -122,23 +122,23 @@ def _load_terms(terms, table, at, rows, used, columns, VECTOR: tl.constexpr):
     return values
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def count_runs(
     COUNTS,
     KEYS,
-    PLAN,
+    ARGS,
     tables_at: tl.int64,
     jobs_at: tl.int64,
     tables: tl.int64,
     TILE: tl.constexpr,
 ):
-    index, number = job_of(PLAN + jobs_at, tables)
-    table = _load_table(PLAN + tables_at, index, tl.float32, 1)
+    index, number = job_of(ARGS + jobs_at, tables)
+    table = _load_table(ARGS + tables_at, index, tl.float32, 1)
     _, _, heads = _find_runs(KEYS, table, number * TILE + tl.arange(0, TILE))
     tl.store(COUNTS + 1 + tl.program_id(0), tl.sum(heads.to(tl.int32)))
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def sum_pieces(
     KEYS,
     ORDER,
@@ -149,7 +149,7 @@ def sum_pieces(
     GRAD,
     ARGMAX,
     PARTIALS,
-    PLAN,
+    ARGS,
     tables_at: tl.int64,
     tables: tl.int64,
     jobs_at: tl.int64,
@@ -159,8 +159,8 @@ def sum_pieces(
     VECTOR: tl.constexpr,
 ):
     terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, ARGMAX)
-    index, number = job_of(PLAN + jobs_at, tables)
-    table = _load_table(PLAN + tables_at, index, GRAD.dtype.element_ty, VECTOR)
+    index, number = job_of(ARGS + jobs_at, tables)
+    table = _load_table(ARGS + tables_at, index, GRAD.dtype.element_ty, VECTOR)
     start = number * PIECE
     row, _ = _load_rows(KEYS, table, start, start >= 0)
     last, used = _load_rows(KEYS, table, start + PIECE - 1, start >= 0)
@@ -175,7 +175,7 @@ def sum_pieces(
             tl.store(PARTIALS + to, tl.sum(sums, 0), columns < table.width)
 
 
-@kernel(unaligned=["PLAN", "LIKE", "OUTS"])
+@kernel(unaligned=["ARGS", "LIKE", "OUTS"])
 def sum_runs(
     KEYS,
     ORDER,
@@ -186,7 +186,7 @@ def sum_runs(
     GRAD,
     ARGMAX,
     PARTIALS,
-    PLAN,
+    ARGS,
     LIKE,
     OUTS,
     RANKS,
@@ -207,8 +207,8 @@ def sum_runs(
     """`LIKE` has the dtype of what is written. `OUTS` says, table by table, where that is."""
     terms = Terms(KEYS, ORDER, SOURCES, SCALES, PLACES, PULLS, GRAD, ARGMAX)
     dtype: tl.constexpr = LIKE.dtype.element_ty
-    index, number = job_of(PLAN + jobs_at, tables)
-    table = _load_table(PLAN + tables_at, index, GRAD.dtype.element_ty, VECTOR)
+    index, number = job_of(ARGS + jobs_at, tables)
+    table = _load_table(ARGS + tables_at, index, GRAD.dtype.element_ty, VECTOR)
     OUT = OUTS + outs_at + index * (TARGET_WORDS if SINK == UPDATE else 3 if SINK == SPARSE else 1)
     start = number * TILE
     at = start + tl.arange(0, TILE)

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
+from padless._core.gpu.arguments import Arguments, multiple, pointer, real, vector_size
 from padless._core.gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
 from padless._core.gpu.numbers import divide, load, only_if, root
-from padless._core.gpu.plans import Plan, multiple, pointer, real, vector_size
 from padless.ops.tables import _call
 from padless.ops.tables._call import UNSET, LookupCall
 
@@ -23,7 +23,7 @@ MEAN, SQRTN, MAX, MIN, FIRST, LAST, EACH = map(
 
 
 class Spec(NamedTuple):
-    """One `Lookup` in a plan. A missing tensor has the address 0.
+    """One `Lookup` in the arguments. A missing tensor has the address 0.
 
     Attributes:
         id_bytes: 4 or 8, or 0 where the ids are the positions themselves.
@@ -102,8 +102,8 @@ def spec_of_rows(ids: Tensor, rows: int, width: int, column: int = 0) -> Spec:
     return Spec(0, rows, width, *fields, column, width, UNSET)
 
 
-def add_specs(plan: Plan, specs: Sequence[Spec]) -> int:
-    return plan.add(b"".join([_LAYOUT.pack(*spec) for spec in specs]))
+def add_specs(arguments: Arguments, specs: Sequence[Spec]) -> int:
+    return arguments.add(b"".join([_LAYOUT.pack(*spec) for spec in specs]))
 
 
 def vector_for(specs: Sequence[Spec], results: Tensor) -> int:

@@ -13,11 +13,8 @@ from torch import Tensor
 
 from padless._core.checks import check_same_device
 from padless._core.dtypes import wide_dtype
-from padless._core.gpu.faults import check_ids, fault_record
-from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel
-from padless._core.gpu.numbers import load, only_if, wide_type
-from padless._core.gpu.plans import (
-    Plan,
+from padless._core.gpu.arguments import (
+    Arguments,
     address,
     columns_of,
     job_of,
@@ -25,6 +22,9 @@ from padless._core.gpu.plans import (
     pointer,
     vector_size,
 )
+from padless._core.gpu.faults import check_ids, fault_record
+from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel
+from padless._core.gpu.numbers import load, only_if, wide_type
 from padless.ops.tables import _rules
 from padless.ops.tables._rules import Update
 from padless.ops.tables._triton.groups import Groups
@@ -52,14 +52,14 @@ def update(op: str, updates: Sequence[Update]) -> None:
     alike: dict[tuple[Any, ...], list[Update]] = {}
     for each in updates:
         alike.setdefault(_likeness(op, each), []).append(each)
-    batches, plan, like = list(alike.values()), Plan(), updates[0].grad
+    batches, arguments, like = list(alike.values()), Arguments(), updates[0].grad
     faults = fault_record(op, like)
-    targets = Targets(op, plan, [[each.target for each in batch] for batch in batches])
+    targets = Targets(op, arguments, [[each.target for each in batch] for batch in batches])
     work = [
-        _with_repeats(plan, batch) if _repeats(batch[0]) else _Distinct(plan, batch)
+        _with_repeats(arguments, batch) if _repeats(batch[0]) else _Distinct(arguments, batch)
         for batch in batches
     ]
-    words = plan.upload(like)
+    words = arguments.upload(like)
     for each_work in work:
         each_work.prepare(words, faults)
     targets.begin_step(words)
@@ -97,20 +97,20 @@ def _likeness(op: str, update: Update) -> tuple[Any, ...]:
     return step.kind, len(state), param.dtype, grad.dtype, block, odd, _repeats(update)
 
 
-def _with_repeats(plan: Plan, updates: Sequence[Update]) -> Groups:
+def _with_repeats(arguments: Arguments, updates: Sequence[Update]) -> Groups:
     """Each gradient is that of an `embedding`, at some distance in memory from the first."""
     first, tables = updates[0].grad, []
     for target, rows, grad, _, _ in updates:
         assert rows is not None
         column = (grad.data_ptr() - first.data_ptr()) // first.element_size()
         tables.append([spec_of_rows(rows, target.rows, target.width, column)])
-    return Groups(plan, tables, first)
+    return Groups(arguments, tables, first)
 
 
 class _Distinct:
     """Whole parameters, or distinct rows. It is used in the same way as `Groups`."""
 
-    def __init__(self, plan: Plan, updates: Sequence[Update]) -> None:
+    def __init__(self, arguments: Arguments, updates: Sequence[Update]) -> None:
         target, rows, self._grad = updates[0][:3]
         by_row = target.step.kind == _rules.ROWWISE_ADAGRAD
         widest = max(each.target.width for each in updates)
@@ -128,8 +128,8 @@ class _Distinct:
             programs.append(ceil_div(count, tile) * (1 if by_row else ceil_div(width, block)))
             checks.append(0 if rows is None else ceil_div(count, _CHECKED))
         self._vector = vector_size(self._grad.element_size(), [], words[:: _WORDS.value])
-        self._at = plan.add_integers(words)
-        self._jobs, self._checks = plan.add_jobs(programs), plan.add_jobs(checks)
+        self._at = arguments.add_integers(words)
+        self._jobs, self._checks = arguments.add_jobs(programs), arguments.add_jobs(checks)
 
     def prepare(self, words: Tensor, faults: Tensor) -> None:
         self._words, jobs = words, self._checks
@@ -144,20 +144,25 @@ class _Distinct:
         )
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _check_rows(
-    PLAN, FAULTS, updates_at: tl.int64, jobs_at: tl.int64, updates: tl.int64, SIZE: tl.constexpr
+    ARGS,
+    FAULTS,
+    updates_at: tl.int64,
+    jobs_at: tl.int64,
+    updates: tl.int64,
+    SIZE: tl.constexpr,
 ):
-    index, number = job_of(PLAN + jobs_at, updates)
-    UPDATE = PLAN + updates_at + index * _WORDS
+    index, number = job_of(ARGS + jobs_at, updates)
+    UPDATE = ARGS + updates_at + index * _WORDS
     at = number * SIZE + tl.arange(0, SIZE)
     inside = at < tl.load(UPDATE + 3)
     check_ids(FAULTS, _load_or(UPDATE + 1, at, inside, at), at, inside, tl.load(UPDATE + 4))
 
 
-@kernel(unaligned=["PLAN", "LIKE_PARAM", "LIKE_GRAD"])
+@kernel(unaligned=["ARGS", "LIKE_PARAM", "LIKE_GRAD"])
 def _update_distinct(
-    PLAN,
+    ARGS,
     LIKE_PARAM,
     LIKE_GRAD,
     targets_at: tl.int64,
@@ -173,8 +178,11 @@ def _update_distinct(
 ):
     """An update's words are its gradient, rows, keys and their count, and its target's shape."""
     dtype: tl.constexpr = LIKE_PARAM.dtype.element_ty
-    index, number = job_of(PLAN + jobs_at, updates)
-    TARGET, UPDATE = PLAN + targets_at + index * TARGET_WORDS, PLAN + updates_at + index * _WORDS
+    index, number = job_of(ARGS + jobs_at, updates)
+    TARGET, UPDATE = (
+        ARGS + targets_at + index * TARGET_WORDS,
+        ARGS + updates_at + index * _WORDS,
+    )
     if is_refused(TARGET):
         return
     width = multiple(tl.load(UPDATE + 5), VECTOR)

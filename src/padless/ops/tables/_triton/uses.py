@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from padless._core.gpu.arguments import Arguments, columns_of, job_of, multiple, vector_size
 from padless._core.gpu.faults import check_ids, load_spans
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
 from padless._core.gpu.numbers import divide, load, only_if, store, wide_type
-from padless._core.gpu.plans import Plan, columns_of, job_of, multiple, vector_size
 from padless.ops.tables import _call
 from padless.ops.tables._triton.bags import summarize_bags
 from padless.ops.tables._triton.specs import (
@@ -51,7 +51,7 @@ def use_shape(specs: Sequence[Spec]) -> tuple[int, int]:
 
 
 def summary_if_needed(specs: Sequence[Spec], bags: int, like: Tensor) -> Tensor | None:
-    """What `shares` needs to know of the bags, unless their lengths say it all."""
+    """What `use_gradients` needs to know of the bags, unless their lengths say it all."""
     for spec in specs:
         divides = spec.mode in (_call.MEAN, _call.SQRTN)
         picks = spec.mode in (_call.FIRST, _call.LAST)
@@ -105,33 +105,33 @@ def pool_gradient(spec: Spec, grad: Tensor, argmax: Tensor | None, out: Tensor) 
     bags = grad.shape[0]
     rows, block = tile_for(spec.width, spec.total)
     blocks = ceil_div(spec.width, block)
-    plan = Plan()
-    add_specs(plan, [spec])
+    arguments = Arguments()
+    add_specs(arguments, [spec])
     _pool_gradient(
         (ceil_div(spec.total, rows) * blocks,),
-        *(out, grad, argmax, summary_if_needed([spec], bags, grad), plan.upload(grad)),
+        *(out, grad, argmax, summary_if_needed([spec], bags, grad), arguments.upload(grad)),
         *(bags, blocks, rows, block, vector_size(grad.element_size(), [spec.width], [])),
     )
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _pool_gradient(
     OUT,
     GRAD,
     ARGMAX,
     SUMMARY,
-    PLAN,
+    ARGS,
     bags: tl.int64,
     blocks: tl.int32,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
-    spec = load_spec(PLAN, 0, GRAD.dtype.element_ty, VECTOR)
+    spec = load_spec(ARGS, 0, GRAD.dtype.element_ty, VECTOR)
     at = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = columns_of(tl.program_id(0) % blocks, BLOCK)
     inside = at < spec.total
-    used, source, scale, place = shares(
+    used, source, scale, place = use_gradients(
         spec, SUMMARY, at, inside, bags, wide_type(GRAD.dtype.element_ty)
     )
     values = load_gradients(GRAD, ARGMAX, source, place, used, columns, spec.width)
@@ -139,7 +139,7 @@ def _pool_gradient(
     store(OUT + at[:, None] * spec.width + columns, values * scale[:, None], mask)
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def list_uses(
     KEYS,
     SOURCES,
@@ -150,7 +150,7 @@ def list_uses(
     ARGMAX,
     SUMMARY,
     FAULTS,
-    PLAN,
+    ARGS,
     specs_at: tl.int64,
     starts_at: tl.int64,
     jobs_at: tl.int64,
@@ -162,13 +162,13 @@ def list_uses(
 ):
     """Check every id and offset, and describe each use.
 
-    The plan has, from `starts_at`, where each lookup's uses start and its table's first key. A use
+    `ARGS` has, from `starts_at`, where each lookup's uses start and its table's first key. A use
     that gets no gradient has the key after its table's last row. One whose row was shortened by
     `max_norm` also takes `pull` times that row from the row's gradient.
     """
     wide: tl.constexpr = SCALES.dtype.element_ty
-    index, number = job_of(PLAN + jobs_at, lookups)
-    spec = load_spec(PLAN + specs_at, index, GRAD.dtype.element_ty, VECTOR)
+    index, number = job_of(ARGS + jobs_at, lookups)
+    spec = load_spec(ARGS + specs_at, index, GRAD.dtype.element_ty, VECTOR)
     at = number * SIZE + tl.arange(0, SIZE)
     inside = at < spec.total
     if spec.mode != EACH:
@@ -176,9 +176,9 @@ def list_uses(
     ids = load_ids(spec, at, inside)
     used = check_ids(FAULTS, ids, at, inside, spec.rows, spec.label) & (ids != spec.padding)
     ITS_SUMMARY = None if SUMMARY is None else SUMMARY + index * bags
-    used, source, scale, place = shares(spec, ITS_SUMMARY, at, used, bags, wide)
+    used, source, scale, place = use_gradients(spec, ITS_SUMMARY, at, used, bags, wide)
 
-    to = tl.load(PLAN + starts_at + 2 * index) + at
+    to = tl.load(ARGS + starts_at + 2 * index) + at
     if PULLS is not None:
         pull = tl.zeros((SIZE,), wide)
         if spec.max_norm >= 0:
@@ -187,7 +187,7 @@ def list_uses(
             scale *= clip
             pull = tl.where(clip < 1, scale * divide(dot, squares), 0.0)
         tl.store(PULLS + to, pull, inside)
-    key = tl.load(PLAN + starts_at + 2 * index + 1) + tl.where(used, ids, spec.rows)
+    key = tl.load(ARGS + starts_at + 2 * index + 1) + tl.where(used, ids, spec.rows)
     tl.store(KEYS + to, key.to(KEYS.dtype.element_ty), inside)
     tl.store(SOURCES + to, source, inside)
     tl.store(SCALES + to, scale, inside)
@@ -208,7 +208,7 @@ def bag_of(spec, at, mask, bags):
 
 
 @triton.jit
-def shares(spec, SUMMARY, at, used, bags, wide: tl.constexpr):
+def use_gradients(spec, SUMMARY, at, used, bags, wide: tl.constexpr):
     """Which positions get a gradient, where it starts, its scale, and their places for `argmax`.
 
     The place is -1 in the modes that have no argmax.

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
+from padless._core.gpu.arguments import Arguments, job_of
 from padless._core.gpu.launch import ceil_div, kernel
 from padless._core.gpu.numbers import divide, only_if
-from padless._core.gpu.plans import Plan, job_of
 from padless.ops.tables._call import SUM, UNSET
 from padless.ops.tables._triton import uses
 from padless.ops.tables._triton.bags import reduce_bags
@@ -39,12 +39,14 @@ def write_weight_gradients(specs: Sequence[Spec], grad: Tensor, outs: Sequence[T
     terms = outs[0].new_empty((total, 2)) if divides else None
     totals = outs[0].new_empty((bags, 2 * count)) if divides else None
 
-    plan = Plan()
-    add_specs(plan, specs)
+    arguments = Arguments()
+    add_specs(arguments, specs)
     pairs = zip(outs, starts, strict=True)
-    outs_at = plan.add_integers([word for out, start in pairs for word in (out.data_ptr(), start)])
-    jobs = plan.add_jobs([ceil_div(spec.total, size) for spec in specs])
-    words, numbers = plan.upload(grad), (outs_at, jobs.at, count, bags)
+    outs_at = arguments.add_integers(
+        [word for out, start in pairs for word in (out.data_ptr(), start)]
+    )
+    jobs = arguments.add_jobs([ceil_div(spec.total, size) for spec in specs])
+    words, numbers = arguments.upload(grad), (outs_at, jobs.at, count, bags)
     vector = vector_for(specs, grad)
     _weight_dots((jobs.programs,), grad, terms, words, *numbers, size, block, vector)
     if terms is None or totals is None:
@@ -61,11 +63,11 @@ def write_weight_gradients(specs: Sequence[Spec], grad: Tensor, outs: Sequence[T
     _divide_weight_dots((jobs.programs,), totals, words, *numbers, size)
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _weight_dots(
     GRAD,
     TERMS,
-    PLAN,
+    ARGS,
     outs_at: tl.int64,
     jobs_at: tl.int64,
     lookups: tl.int64,
@@ -74,8 +76,8 @@ def _weight_dots(
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
-    index, number = job_of(PLAN + jobs_at, lookups)
-    spec = load_spec(PLAN, index, GRAD.dtype.element_ty, VECTOR)
+    index, number = job_of(ARGS + jobs_at, lookups)
+    spec = load_spec(ARGS, index, GRAD.dtype.element_ty, VECTOR)
     at = number * SIZE + tl.arange(0, SIZE)
     inside = at < spec.total
     ids = load_ids(spec, at, inside)
@@ -83,18 +85,18 @@ def _weight_dots(
     source = spec.column + bag_of(spec, at, used, bags) * spec.stride
     dot, squares = row_products(spec, GRAD, None, ids, source, None, used, BLOCK)
     dot *= clip_of(spec, squares)
-    tl.store(tl.load(PLAN + outs_at + 2 * index).to(tl.pointer_type(dot.dtype)) + at, dot, inside)
+    tl.store(tl.load(ARGS + outs_at + 2 * index).to(tl.pointer_type(dot.dtype)) + at, dot, inside)
     if TERMS is not None:
         weight = tl.where(used, load_weights(spec, at, used, dot.dtype), 0.0)
-        TERM = TERMS + 2 * (tl.load(PLAN + outs_at + 2 * index + 1) + at)
+        TERM = TERMS + 2 * (tl.load(ARGS + outs_at + 2 * index + 1) + at)
         tl.store(TERM, weight * dot, inside)
         tl.store(TERM + 1, tl.where(spec.mode == SQRTN, weight * weight, weight), inside)
 
 
-@kernel(unaligned=["PLAN"])
+@kernel(unaligned=["ARGS"])
 def _divide_weight_dots(
     TOTALS,
-    PLAN,
+    ARGS,
     outs_at: tl.int64,
     jobs_at: tl.int64,
     lookups: tl.int64,
@@ -102,15 +104,15 @@ def _divide_weight_dots(
     SIZE: tl.constexpr,
 ):
     wide: tl.constexpr = TOTALS.dtype.element_ty
-    index, number = job_of(PLAN + jobs_at, lookups)
-    spec = load_spec(PLAN, index, wide, 1)
+    index, number = job_of(ARGS + jobs_at, lookups)
+    spec = load_spec(ARGS, index, wide, 1)
     at = number * SIZE + tl.arange(0, SIZE)
     inside = only_if((bags > 0) & ((spec.mode == MEAN) | (spec.mode == SQRTN)), at < spec.total)
     used = counted(spec, load_ids(spec, at, inside), inside)
     TOTAL = TOTALS + 2 * (bag_of(spec, at, used, bags) * lookups + index)
     divisor = divisor_of(spec, tl.load(TOTAL + 1, used, 0.0))
     slope = tl.where(spec.mode == MEAN, 1.0, divide(load_weights(spec, at, used, wide), divisor))
-    OUT = tl.load(PLAN + outs_at + 2 * index).to(TOTALS.dtype) + at
+    OUT = tl.load(ARGS + outs_at + 2 * index).to(TOTALS.dtype) + at
     result = divide(tl.load(TOTAL, used, 0.0), divisor)
     gradient = divide(tl.load(OUT, used, 0.0) - result * slope, divisor)
     tl.debug_barrier()

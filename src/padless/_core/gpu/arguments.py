@@ -17,14 +17,14 @@ _MOST_UNPINNED = 64 * 1024
 
 
 class Jobs(NamedTuple):
-    """A grid whose programs are dealt to jobs of different sizes. Kernels read it with `job_of`."""
+    """A grid divided among jobs of different sizes. Kernels read it with `job_of`."""
 
     at: int
     size: int
     programs: int
 
 
-class Plan:
+class Arguments:
     """Words for kernels to read, and to write. Each method returns where it put its own."""
 
     def __init__(self) -> None:
@@ -61,11 +61,11 @@ class Plan:
         return words.to(like.device, non_blocking=True)
 
 
-class _Reserve:
-    """Page-locked memory for the plans of CUDA graphs, which read it again at every replay.
+class _GraphMemory:
+    """Page-locked memory for the arguments of CUDA graphs, which read it again at every replay.
 
     Nothing says when a graph dies, so none is ever reused. A capture must not allocate any, so the
-    calls outside one keep some at hand.
+    calls outside one allocate some ahead.
     """
 
     WORDS = 2**19
@@ -90,7 +90,7 @@ class _Reserve:
         return self._blocks[-1][self._free : self._free + len(words)].copy_(words)
 
 
-_for_graphs = _Reserve()
+_for_graphs = _GraphMemory()
 
 
 def address(tensor: Tensor | None) -> int:
