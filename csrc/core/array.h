@@ -8,6 +8,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 #include <stdexcept>
@@ -76,14 +77,12 @@ class Array {
   T* data(const char* name, std::initializer_list<int64_t> shape) const {
     int64_t expected = 1;
     for (int64_t size : shape) expected *= size;
-    if (flaw_) fail(name, flaw_);
-    if (!holds<T>()) fail(name, "is missing or has the wrong dtype");
+    T* first = elements<T>(name);
     if (numel() != expected) {
       fail(name, "has " + std::to_string(numel()) + " elements, not " + std::to_string(expected));
     }
     if (!contiguous()) fail(name, "is not contiguous");
-    if (!tensor_.data && expected) fail(name, "has no storage");
-    return reinterpret_cast<T*>(static_cast<char*>(tensor_.data) + tensor_.byte_offset);
+    return first;
   }
 
   // The same, but null for None.
@@ -92,7 +91,33 @@ class Array {
     return given_ ? data<T>(name, shape) : nullptr;
   }
 
+  // The first element of Ts of exactly this shape, of which only the last axis must be contiguous.
+  template <class T>
+  T* strided(const char* name, std::initializer_list<int64_t> shape) const {
+    T* first = elements<T>(name);
+    if (!std::equal(shape.begin(), shape.end(), tensor_.shape, tensor_.shape + ndim())) {
+      fail(name, "has the wrong shape");
+    }
+    const int last = ndim() - 1;
+    if (numel() && size(last) > 1 && stride(last) != 1) fail(name, "has strided features");
+    return first;
+  }
+
+  // In elements, for an axis that exists.
+  int64_t stride(int axis) const {
+    if (tensor_.strides) return tensor_.strides[axis];
+    return axis + 1 < ndim() ? size(axis + 1) * stride(axis + 1) : 1;
+  }
+
  private:
+  template <class T>
+  T* elements(const char* name) const {
+    if (flaw_) fail(name, flaw_);
+    if (!holds<T>()) fail(name, "is missing or has the wrong dtype");
+    if (!tensor_.data && numel()) fail(name, "has no storage");
+    return reinterpret_cast<T*>(static_cast<char*>(tensor_.data) + tensor_.byte_offset);
+  }
+
   bool contiguous() const {
     if (!tensor_.strides || numel() == 0) return true;
     int64_t stride = 1;

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from padless._backend import native
-from padless.ops.dropout_add._reference import cutoff
+from padless._core.philox import cutoff
 
 
 def dropout_add(

@@ -1,15 +1,10 @@
 """The definition of dropout_add and of its mask, in plain PyTorch."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
-
-Seed = TypeVar("Seed", int, Tensor)
-
-_WORD = 0xFFFFFFFF
+from padless._core.philox import cutoff, philox
 
 
 def dropout_add(x: Tensor, y: Tensor | None, seed: Tensor, p: float, scale: float) -> Tensor:
@@ -19,24 +14,6 @@ def dropout_add(x: Tensor, y: Tensor | None, seed: Tensor, p: float, scale: floa
     return torch.where(kept, x.to(wide) * scale + base, base).to(x.dtype)
 
 
-def cutoff(seed: Seed, p: float) -> Seed:
-    """The smallest 16-bit draw that keeps an element.
-
-    The seed decides whether `p * 2**16` is rounded up or down, so that `p` holds on average even
-    when it is closer to 0 or 1 than 16 bits can tell.
-    """
-    return ((seed & 0xFFFF) + int(p * 2**32)) >> 16
-
-
 def draws(seed: Tensor, count: int) -> Tensor:
-    """The Philox4x32-10 stream of `seed` from counter 0, as 16-bit numbers, low bits first."""
-    counter = torch.arange((count + 7) // 8, device=seed.device)
-    a, b, c, d = counter & _WORD, counter >> 32, counter * 0, counter * 0
-    for step in range(10):
-        low_key = (seed + step * 0x9E3779B9) & _WORD
-        high_key = ((seed >> 32) + step * 0xBB67AE85) & _WORD
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # wrapping leaves the 64 bits right
-        a, b = ((second >> 32) & _WORD) ^ b ^ low_key, second & _WORD
-        c, d = ((first >> 32) & _WORD) ^ d ^ high_key, first & _WORD
-    halves = [half for word in (a, b, c, d) for half in (word & 0xFFFF, word >> 16)]
-    return torch.stack(halves, dim=1).flatten()[:count]
+    """The 16-bit numbers of the Philox stream of `seed`, from counter 0."""
+    return philox(seed, torch.arange((count + 7) // 8, device=seed.device)).flatten()[:count]
