@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
@@ -102,6 +103,26 @@ def constant_result(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_result
+def compiler_saves_nothing() -> bool:
+    """Whether a compiled backward pass recomputes everything, random draws included."""
+    config = sys.modules.get("torch._functorch.config")
+    return getattr(config, "activation_memory_budget", 1) == 0
+
+
+def assume_general(size: Any) -> int:
+    """Have torch.export trace a size that depends on data as it does any other: as if above 1.
+
+    Unlike `check`, this puts no assertion in the graph, which still runs on sizes 0 and 1.
+    """
+    if isinstance(size, torch.SymInt):
+        with contextlib.suppress(AttributeError):  # the export then fails where it needs this
+            known = size.node.shape_env
+            for special in (0, 1):
+                known.axioms.update(dict(known.get_implications((size != special).node.expr)))
+    return size
 
 
 def only_inlined(function: F) -> F:

@@ -200,6 +200,25 @@ def test_building_slicing_and_padding_a_ragged():
     assert_exports(Model(run), make, [FIRST] * 3)
 
 
+def attend(self, bags):
+    x = self.bag(bags).to_padded()
+    heads = x.unflatten(2, (2, 2)).transpose(1, 2)
+    y = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return Ragged.from_padded(y.transpose(1, 2).flatten(2), bags.lengths).values
+
+
+def test_two_levels_padded_for_attention():
+    def make(lengths):
+        return (Ragged.from_lengths(random_ids([2] * sum(lengths)), lengths),)
+
+    model, dynamic = Model(attend, bag=padless.nn.EmbeddingBag(ROWS, 4)), ([RAGGED, FIRST],)
+    program = torch.export.export(model, (make([3, 2]),), dynamic_shapes=(dynamic,))
+    cases = [[1, 4, 0], [1, 1], [40, 0, 2]]
+    for inputs in map(make, cases):
+        assert_close(program.module()(inputs), model(inputs))
+    assert_exports(model, make, dynamic, cases)
+
+
 def test_an_exported_program_converts_and_bad_input_fails_in_the_runtime():
     def run(self, ids, rows):
         return self.bag(ids), ids[rows][:, -1]

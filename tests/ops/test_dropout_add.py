@@ -159,3 +159,27 @@ def test_batched_upstream_gradients():
     out = padless.dropout_add(x, torch.zeros(20))
     (jacobian,) = torch.autograd.grad(out, x, torch.eye(20), is_grads_batched=True)
     assert torch.equal(jacobian, out.diag())
+
+
+def test_packed_sequences_that_are_packed_alike():
+    x = Ragged.from_lengths(torch.ones(100, 2), [30, 70])
+    out = dropout_add(x.to_packed(), (10 * x).to_packed())
+    assert Ragged.from_packed(out).lengths.tolist() == [30, 70]
+    assert out.data.unique().tolist() == [10.0, 12.0]
+    with pytest.raises(ValueError, match="y must be packed as x is, but its sorted_indices"):
+        dropout_add(x.to_packed(), x[[1, 0]].to_packed())
+    with pytest.raises(TypeError, match="got PackedSequence and Tensor"):
+        dropout_add(x.to_packed(), x.values)
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.integration)],
+)
+def test_compiled_code_that_saves_nothing_keeps_its_mask(compiler):
+    x, y = torch.ones(1000, requires_grad=True), torch.full((1000,), 10.0)
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        out = torch.compile(dropout_add, backend=compiler, fullgraph=True)(x, y)
+        out.sum().backward()
+    assert torch.equal(x.grad, out - 10)

@@ -103,20 +103,34 @@ def check_packed(op: str, packed: PackedSequence) -> None:
 def as_integers(op: str, name: str, data: Integers) -> Tensor:
     """`data` as a contiguous one-dimensional int64 tensor, on the device where it lies."""
     if not isinstance(data, Tensor):
-        try:
-            # The copy keeps later writes to an array from undoing the checks.
-            data = torch.tensor(data.copy() if isinstance(data, np.ndarray) else data)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{op}: {name} must be integers, got {data!r:.80}.") from error
-        if data.numel() == 0:
-            data = data.long()
+        data = from_array(op, name, data)
     if data.dim() != 1:
         raise ValueError(f"{op}: {name} must be one-dimensional, got shape {list(data.shape)}.")
     if data.dtype != torch.int64:
         if data.is_floating_point() or data.is_complex() or data.dtype == torch.bool:
             raise TypeError(f"{op}: {name} must be integers, got {data.dtype}{_sample(data)}.")
-        data = data.long()
+        data = as_int64(op, name, data)
     return data.contiguous()
+
+
+def from_array(op: str, name: str, data: Any) -> Tensor:
+    """A copy of a list of integers, or of an array of NumPy's, pandas's, polars's or Arrow's."""
+    if isinstance(data, np.ma.MaskedArray) and data.mask.any():
+        raise ValueError(f"{op}: {name} has masked items, got {data!r:.80}.")
+    try:
+        # The copy keeps later writes to an array from undoing the checks.
+        tensor = torch.tensor(np.array(data) if hasattr(data, "__array__") else data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{op}: {name} must be integers, got {data!r:.80}.") from error
+    return tensor if tensor.numel() else tensor.long()
+
+
+def as_int64(op: str, name: str, data: Tensor, error: type[Exception] = ValueError) -> Tensor:
+    """`data.long()`, unless that would turn a uint64 negative."""
+    integers = data.long()
+    if data.dtype == torch.uint64 and not torch.compiler.is_compiling() and (integers < 0).any():
+        raise error(f"{op}: {name} holds {int(integers.min()) + 2**64}, which is out of range.")
+    return integers
 
 
 def _sample(data: Tensor) -> str:

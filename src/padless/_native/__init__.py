@@ -21,15 +21,23 @@ def builds() -> list[str]:
 
 
 def _survive_forks() -> None:
-    """Threads do not outlive a fork, and a child that asks GNU OpenMP for them waits for ever.
+    """Threads do not outlive a fork, and a child that asks OpenMP for them waits for ever.
 
     So the pool is stopped first, and each process starts its own again when it next needs one.
+    Where that cannot be done, the child keeps to one thread.
     """
-    stop_pool = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    if stop_pool is None:
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-    else:
-        os.register_at_fork(before=lambda: stop_pool(1))  # omp_pause_soft
+    process = ctypes.CDLL(None)
+    stop_pool = getattr(process, "omp_pause_resource_all", None)
+    # LLVM's and Intel's runtimes only put their threads to sleep. They start again in a child by
+    # themselves, unless sklearn or joblib has told them not to.
+    is_llvm = hasattr(process, "kmp_set_blocktime")
+
+    def in_child() -> None:
+        told = os.environ.get("KMP_INIT_AT_FORK", "").lower() in ("false", "0", "off", "no")
+        if stop_pool is None or (is_llvm and told):
+            torch.set_num_threads(1)
+
+    os.register_at_fork(before=lambda: stop_pool and stop_pool(1), after_in_child=in_child)
 
 
 if sys.platform == "linux":

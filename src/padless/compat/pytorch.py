@@ -4,7 +4,6 @@ They give torch's results, but move each item once and never pad on the way, so 
 that of their gradients is linear in the tokens.
 
 Example:
-    >>> import torch
     >>> packed = pack_sequence([torch.tensor([1]), torch.tensor([2, 3])], enforce_sorted=False)
     >>> packed.data, unpack_sequence(packed)
     (tensor([2, 1, 3]), [tensor([1]), tensor([2, 3])])
@@ -13,11 +12,12 @@ Example:
 from collections.abc import Iterable
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
-from padless._core.checks import Integers, as_list, check_integer
+from padless._core.checks import Integers, as_list, check_integer, from_array
 from padless.ragged import Packing, PackingError, Ragged, checked_lengths, from_list, unpad
 
 __all__ = [
@@ -55,7 +55,9 @@ def pack_padded_sequence(
     """
     op = "pack_padded_sequence"
     # The packing is planned on the host, which can then check the lengths at once.
-    lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
+    lengths = lengths.cpu() if isinstance(lengths, Tensor) else from_array(op, "lengths", lengths)
+    if lengths.is_floating_point() and torch.equal(lengths, lengths.round()):
+        lengths = lengths.long()  # torch takes these
     lengths, _, _ = checked_lengths(op, input, lengths, batch_first)
     return Packing.plan(op, lengths, input.device, enforce_sorted).pack_padded(input, batch_first)
 

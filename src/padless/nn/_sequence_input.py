@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -14,7 +13,7 @@ from padless._core.checks import (
     check_same_device,
 )
 from padless.ops.segments import Layout, offsets_from_lengths, to_device
-from padless.ragged import Ragged, with_same_rows
+from padless.ragged import Ragged, check_same_packing, with_same_rows
 
 
 class SequenceInput(NamedTuple):
@@ -82,7 +81,7 @@ def read_resets(op: str, resets: Any, input: Any, x: Tensor) -> Tensor:
         with_same_rows(f"{op}: resets", input, resets)
         resets = resets.values
     elif isinstance(resets, PackedSequence) and isinstance(input, PackedSequence):
-        _check_same_packing(op, resets, input)
+        check_same_packing(op, "resets", resets, "input", input)
         resets = resets.data
     if not isinstance(resets, Tensor):
         raise TypeError(
@@ -122,12 +121,3 @@ def _read_padded(op: str, x: Tensor, lengths: Integers | None, batch_first: bool
         offsets_from_lengths(op, lengths, width=width)
         lengths = to_device(lengths, x.device)
     return SequenceInput(x, lengths, layout, batch)
-
-
-def _check_same_packing(op: str, resets: PackedSequence, input: PackedSequence) -> None:
-    for name in ("batch_sizes", "sorted_indices"):
-        ours, theirs = getattr(resets, name), getattr(input, name)
-        if ours is not theirs and (ours is None or theirs is None or not torch.equal(ours, theirs)):
-            raise ValueError(
-                f"{op}: resets must be packed as input is, but its {name} are {ours}, not {theirs}."
-            )

@@ -2,7 +2,7 @@
 
 from padless.ragged._collate import collate
 from padless.ragged._lists import concatenate, from_list
-from padless.ragged._packed import Packing, PackingError
+from padless.ragged._packed import Packing, PackingError, check_same_packing
 from padless.ragged._padded import checked_lengths, unpad
 from padless.ragged._ragged import Ragged
 from padless.ragged._rows import in_outer_rows, innermost, with_same_rows
@@ -11,6 +11,7 @@ __all__ = [
     "Packing",
     "PackingError",
     "Ragged",
+    "check_same_packing",
     "checked_lengths",
     "collate",
     "concatenate",

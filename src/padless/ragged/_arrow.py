@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless.ragged import _lists, _ragged
+from padless.ragged import _lists, _numbers, _ragged
 
 _OP = "Ragged.from_arrow"
 
@@ -15,6 +15,8 @@ _OP = "Ragged.from_arrow"
 def from_arrow(array: Any) -> _ragged.Ragged:
     import pyarrow as pa
 
+    if "Object" in str(getattr(array, "dtype", "")):  # polars would export their addresses
+        raise TypeError(f"{_OP}: expected lists of numbers, got {array.dtype}.")
     if not isinstance(array, pa.Array | pa.ChunkedArray):
         if hasattr(array, "__arrow_c_array__"):
             array = pa.array(array)
@@ -22,12 +24,14 @@ def from_arrow(array: Any) -> _ragged.Ragged:
             array = pa.chunked_array(array)
         else:
             raise TypeError(f"{_OP}: expected an Arrow array, got {type(array).__name__}.")
-    if not _is_list(array.type):
+    if not _is_list(_stored(array.type)):
         raise TypeError(f"{_OP}: expected an array of lists, got one of {array.type}.")
     if isinstance(array, pa.Array):
-        return _from_lists(array)
+        return _from_rows(array)
     # Joining the chunks in Arrow instead could overflow their 32-bit offsets.
-    batches = [_from_lists(chunk) for chunk in array.chunks or [pa.array([], array.type)]]
+    batches = [_from_rows(chunk) for chunk in array.chunks or [pa.nulls(0, array.type)]]
+    if len(batches) > 1:  # only one chunk's decimals may need uint64
+        batches = _numbers.to_common_dtype(_OP, batches)
     return batches[0] if len(batches) == 1 else _lists.concatenate(_OP, batches)
 
 
@@ -35,6 +39,40 @@ def _is_list(kind: Any) -> bool:
     import pyarrow as pa
 
     return pa.types.is_nested(kind) and hasattr(kind, "value_type")
+
+
+def _stored(kind: Any) -> Any:
+    """The type under any extension type or encoding."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _stored(kind.value_type)
+    return _stored(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def _decoded(array: Any) -> Any:
+    """`array` as its `_stored` type, unless it holds tensors, whose shape is in their type."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type):
+        return _decoded(array.dictionary_decode())
+    if pa.types.is_run_end_encoded(array.type):
+        return _decoded(pc.run_end_decode(array))
+    if isinstance(array, pa.ExtensionArray) and not isinstance(array, pa.FixedShapeTensorArray):
+        return _decoded(array.storage)
+    return array
+
+
+def _from_rows(array: Any) -> _ragged.Ragged:
+    import pyarrow as pa
+
+    array = _decoded(array)
+    if not isinstance(array, pa.FixedShapeTensorArray):
+        return _from_lists(array)
+    rows = _from_items(array.drop_null())
+    lengths = array.is_valid().to_numpy(zero_copy_only=False) * rows.shape[1]
+    return _ragged.Ragged.from_lengths(rows.flatten(0, 1), lengths)
 
 
 def _from_lists(array: Any) -> _ragged.Ragged:
@@ -48,16 +86,25 @@ def _from_lists(array: Any) -> _ragged.Ragged:
 def _from_items(items: Any) -> Any:
     import pyarrow as pa
 
-    if pa.types.is_dictionary(items.type):
-        items = items.dictionary_decode()
+    items = _decoded(items)
     kind = items.type
-    if _is_list(kind) and not pa.types.is_fixed_size_list(kind):
+    if (
+        _is_list(kind)
+        and not isinstance(kind, pa.FixedShapeTensorType)
+        and not pa.types.is_fixed_size_list(kind)
+    ):
         return _from_lists(items)
     if items.null_count:
         raise ValueError(
             f"{_OP}: a row may be null, but an item may not, and item "
             f"{items.is_null().index(True)} of {len(items)} is. Fill or drop the null items first."
         )
+    if isinstance(items, pa.FixedShapeTensorArray):
+        stored = _from_items(items.storage).unflatten(1, kind.shape)
+        return stored.permute(0, *[axis + 1 for axis in kind.permutation or range(len(kind.shape))])
+    if pa.types.is_decimal(kind):
+        dtype = torch.float64 if kind.scale > 0 else None if len(items) else torch.int64
+        return _numbers.to_tensor(_OP, items.to_pylist(), dtype)
     if pa.types.is_fixed_size_list(kind):
         inner = _from_items(items.flatten())
         if isinstance(inner, Tensor):

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
 from padless._core.checks import as_list
-from padless.ragged import _lists
+from padless.ragged import _lists, _numbers
 
 
 def collate(samples: Sequence[Any], *, dense: Collection[str | int] = ()) -> Any:
@@ -93,12 +94,18 @@ def _collate_leaves(op: str, samples: list[Any]) -> Any:
             raise TypeError(
                 f"{op}: sample 0 has no fields, but sample {number} has {list(sample)}."
             )
+    if isinstance(samples[0], (int, np.integer, Decimal)):
+        return _numbers.to_tensor(op, samples, None)
     return default_collate(samples)
 
 
 def _holds_text(sample: Any) -> bool:
-    if isinstance(sample, list | np.ndarray) and _lists.is_sequence(sample):
-        return len(sample) > 0 and _holds_text(sample[0])
+    for _ in range(32):  # a list may hold itself
+        if not (
+            isinstance(sample, list | np.ndarray) and _lists.is_sequence(sample) and len(sample)
+        ):
+            break
+        sample = sample[0]
     return isinstance(sample, str | bytes)
 
 

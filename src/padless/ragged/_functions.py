@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from padless import _torch
 from padless.ops import segments
-from padless.ragged import _allowed, _lists, _ragged
+from padless.ragged import _allowed, _as_index, _lists, _ragged
 from padless.ragged._rows import with_same_rows
 
 Function: TypeAlias = Callable[..., Any]
@@ -300,6 +300,12 @@ def _rules_by_function() -> dict[str, list[tuple[Function, str, Rule]]]:
     ]
     # Not by name, because torch.embedding takes its arguments in the other order.
     entries.append((functional.embedding, "embedding", _on_input))
+    entries += [
+        (get, "getitem", _as_index.gather) for get in (Tensor.__getitem__, operator.getitem)
+    ]
+    entries += [
+        (put, "setitem", _as_index.refuse_writing) for put in (Tensor.__setitem__, operator.setitem)
+    ]
     rules: dict[str, list[tuple[Function, str, Rule]]] = {}
     for entry in entries:
         rules.setdefault(entry[0].__name__, []).append(entry)

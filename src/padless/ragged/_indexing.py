@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from padless import _torch
+from padless._core.checks import as_int64, from_array
 from padless._core.late_errors import await_checks
 from padless.ops import segments
 from padless.ragged import _ragged
@@ -66,9 +67,8 @@ def _spell_out(key: tuple[Any, ...], rank: int) -> list[Any]:
 def _as_index(part: Any) -> Any:
     if part is None or part is ... or isinstance(part, slice | torch.SymInt):
         return part
-    if isinstance(part, list | range | np.ndarray):
-        part = torch.tensor(part.copy() if isinstance(part, np.ndarray) else part)
-        part = part if part.numel() else part.long()
+    if isinstance(part, list | range) or _is_array(part):
+        part = from_array(_OP, "an index", part)
     if isinstance(part, Tensor):
         if part.dim() == 1 and part.dtype == torch.bool:
             return part
@@ -77,10 +77,16 @@ def _as_index(part: Any) -> Any:
                 f"{_OP}: an index tensor must be one-dimensional, of integers or booleans, got "
                 f"{part.dtype} of shape {list(part.shape)}."
             )
-        return part.long() if part.dim() else part.item()
+        return as_int64(_OP, "an index", part, IndexError) if part.dim() else part.item()
     if isinstance(part, bool) or not isinstance(part, int | np.integer):
         raise TypeError(f"{_OP}: cannot index with {part!r:.80}.")
     return operator.index(part)
+
+
+def _is_array(part: Any) -> bool:
+    return not isinstance(part, (int, Tensor, np.generic, _ragged.Ragged)) and hasattr(
+        part, "__array__"
+    )
 
 
 def _is_all(part: slice) -> bool:
@@ -90,7 +96,9 @@ def _is_all(part: slice) -> bool:
 def _take(values: Any, index: Tensor, distinct: bool) -> Any:
     if isinstance(values, _ragged.Ragged):
         return _gather_rows(values, index, distinct)
-    return segments.gather_items(values, index) if distinct else values.index_select(0, index)
+    return (
+        segments.gather_items(values, index) if distinct else segments.select_items(values, index)
+    )
 
 
 def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool) -> Any:
@@ -165,8 +173,8 @@ def _select_rows(batch: _ragged.Ragged, rows: Tensor) -> _ragged.Ragged:
 
 
 def _gather_rows(batch: _ragged.Ragged, rows: Tensor, distinct: bool) -> _ragged.Ragged:
-    starts, lengths = batch.offsets.index_select(0, rows), batch.lengths.index_select(0, rows)
-    return runs(batch.values, starts, lengths, 1, distinct)
+    starts, ends = batch.offsets.index_select(0, rows), batch.offsets.index_select(0, rows + 1)
+    return runs(batch.values, starts, ends - starts, 1, distinct)
 
 
 def _one_step(batch: _ragged.Ragged, step: int) -> Any:
@@ -182,7 +190,7 @@ def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
     if step == 0:
         raise ValueError(f"{_OP}: a slice's step cannot be 0.")
     offsets, _ = batch._rechecked(_OP)
-    lengths = offsets[1:] - offsets[:-1]
+    lengths = segments.lengths_of(offsets)
     low, high = (0, lengths) if step > 0 else (-1, lengths - 1)
 
     def resolve(bound: Any, default: int) -> Tensor:

@@ -11,18 +11,22 @@ import torch
 from torch import Tensor
 
 from padless.ops import segments
-from padless.ragged import _ragged
+from padless.ragged import _numbers, _ragged
+
+_DEEPEST = 32
 
 
 def from_list(
-    op: str, rows: list[Any], dtype: torch.dtype | None, ragged_dims: int | None
+    op: str, rows: list[Any], dtype: torch.dtype | None, ragged_dims: int | None, depth: int = 0
 ) -> _ragged.Ragged:
+    if depth == 3:  # rare, so the common shapes pay nothing for this
+        _check_depth(op, rows)
     kinds = set(map(type, rows))
     if all(issubclass(kind, list | tuple | range) for kind in kinds):
-        values = _from_items(op, list(chain.from_iterable(rows)), dtype, ragged_dims)
+        values = _from_items(op, list(chain.from_iterable(rows)), dtype, ragged_dims, depth)
         return _ragged.Ragged.from_lengths(values, [len(row) for row in rows])
 
-    rows = [_as_row(op, number, row, dtype) for number, row in enumerate(rows)]
+    rows = [_as_row(op, number, row, dtype, depth) for number, row in enumerate(rows)]
     lengths = [_ragged.count_items(op, row) for row in rows]
     values = _join(op, rows)
     for _ in range((ragged_dims or 1) - 1 - _depth(values)):
@@ -30,16 +34,15 @@ def from_list(
     return _ragged.Ragged.from_lengths(values, lengths)
 
 
-def _as_row(op: str, number: int, row: Any, dtype: torch.dtype | None) -> Any:
+def _as_row(op: str, number: int, row: Any, dtype: torch.dtype | None, depth: int) -> Any:
+    if isinstance(row, torch.masked.MaskedTensor):
+        raise TypeError(f"{op}: row {number} is a MaskedTensor. Fill or drop its masked items.")
     if isinstance(row, np.ndarray):
-        if row.dtype == object:
-            row = list(row)
-        else:
-            row = _to_tensor(op, np.require(row, requirements=["C", "W"]), dtype)
+        row = list(row) if row.dtype == object else _numbers.to_tensor(op, row, dtype)
     if isinstance(row, list | tuple | range):
-        return _from_items(op, list(row), dtype, None)
+        return _from_items(op, list(row), dtype, None, depth)
     if isinstance(row, _ragged.Ragged) or (isinstance(row, Tensor) and row.dim() > 0):
-        return row if dtype is None or row.dtype == dtype else row.to(dtype)
+        return _numbers.cast(op, row, dtype)
     raise TypeError(
         f"{op}: each row must be a tensor, an array, a list or a Ragged, but row {number} is "
         f"{row!r:.80}."
@@ -47,7 +50,7 @@ def _as_row(op: str, number: int, row: Any, dtype: torch.dtype | None) -> Any:
 
 
 def _from_items(
-    op: str, items: list[Any], dtype: torch.dtype | None, ragged_dims: int | None
+    op: str, items: list[Any], dtype: torch.dtype | None, ragged_dims: int | None, depth: int
 ) -> Any:
     """The values that hold `items`, which are numbers, vectors or sequences."""
     deeper = None if ragged_dims is None else ragged_dims - 1
@@ -56,9 +59,9 @@ def _from_items(
     if not items or not is_sequence(items[0]):
         if deeper:
             raise ValueError(f"{op}: ragged_dims is more than the lists are nested.")
-        return _to_tensor(op, items, dtype)
+        return _numbers.to_tensor(op, items, dtype)
 
-    inner = from_list(op, items, dtype, 1 if deeper == 0 else deeper)
+    inner = from_list(op, items, dtype, 1 if deeper == 0 else deeper, depth + 1)
     if deeper:
         return inner
     width = inner._longest or 0
@@ -73,20 +76,21 @@ def _from_items(
     return inner
 
 
+def _check_depth(op: str, rows: list[Any]) -> None:
+    """Each list is visited once a level, as one that holds itself twice would double every time."""
+    for _ in range(_DEEPEST):
+        lists = {id(row): row for row in rows if _may_nest(row)}
+        if not (rows := list(chain.from_iterable(lists.values()))):
+            return
+    raise ValueError(f"{op}: a list holds itself, or lists are nested over {_DEEPEST} deep.")
+
+
+def _may_nest(row: Any) -> bool:
+    return isinstance(row, (list, tuple)) or (isinstance(row, np.ndarray) and row.dtype == object)
+
+
 def is_sequence(item: Any) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
-
-
-def _to_tensor(op: str, items: Any, dtype: torch.dtype | None) -> Tensor:
-    try:
-        if isinstance(items, list) and items and isinstance(items[0], Tensor):
-            return torch.stack(items).to(dtype=dtype)
-        return torch.as_tensor(items, dtype=dtype)
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise TypeError(
-            f"{op}: the items must all be numbers, nested equally deeply, got {items[:8]!r:.80} "
-            f"({error}). To turn strings into ids, use padless.columns."
-        ) from error
 
 
 def _depth(values: Any) -> int:
@@ -122,7 +126,7 @@ def _join(op: str, rows: list[Any]) -> Any:
             for row in rows
             if row.shape[0] or (row.shape[1:] == item_shape and row.dtype == first.dtype)
         ]
-    return concatenate(op, rows)
+    return concatenate(op, _numbers.to_common_dtype(op, rows))
 
 
 def concatenate(op: str, parts: Sequence[Any]) -> Any:

@@ -112,3 +112,15 @@ class Packing(NamedTuple):
 
 class PackingError(ValueError, RuntimeError):
     """A batch that cannot be packed. Code written for torch catches it as a RuntimeError."""
+
+
+def check_same_packing(
+    op: str, name: str, packed: PackedSequence, other_name: str, other: PackedSequence
+) -> None:
+    for field in ("batch_sizes", "sorted_indices"):
+        ours, theirs = getattr(packed, field), getattr(other, field)
+        if ours is not theirs and (ours is None or theirs is None or not torch.equal(ours, theirs)):
+            raise ValueError(
+                f"{op}: {name} must be packed as {other_name} is, but its {field} are {ours}, "
+                f"not {theirs}."
+            )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from padless import _torch
 from padless._core.checks import Integers, as_integers, check_fill, check_integer
 from padless._core.late_errors import await_checks
 from padless.ops import segments
@@ -63,7 +62,7 @@ def pad(
     check_fill(op, "fill", fill, values.dtype)
     lengths = segments.lengths_of(offsets)
     if width is None:
-        width = longest if longest is not None else _fetch_longest(lengths)
+        width = longest if longest is not None else segments.padded_width(lengths)
     elif not isinstance(width, torch.SymInt) and (width := check_integer(op, "length", width)) < 0:
         raise ValueError(f"{op}: length must be at least 0, got {width}.")
     elif longest is None or longest > width:
@@ -80,10 +79,3 @@ def pad(
     if batch_first:
         return segments.to_grid(values, rows, steps, (lengths.shape[0], width), fill)
     return segments.to_grid(values, steps, rows, (width, lengths.shape[0]), fill)
-
-
-def _fetch_longest(lengths: Tensor) -> int:
-    await_checks(lengths)
-    longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
-    _torch.check(longest >= 0)
-    return longest

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -14,7 +15,7 @@ from padless import _torch
 from padless._core.checks import Integers, as_integers, as_list, check_integer, differ
 from padless._core.late_errors import await_checks
 from padless.ops import segments
-from padless.ragged import _arrow, _indexing, _lists, _padded, _repr
+from padless.ragged import _arrow, _as_index, _indexing, _lists, _padded, _repr
 from padless.ragged._operators import Operators
 from padless.ragged._packed import Packing
 from padless.ragged._wrappers import Walkable, is_asked_for_batch_size
@@ -238,6 +239,19 @@ class Ragged(Operators, Walkable):
     def __iter__(self) -> Iterator[Any]:
         return iter([self.lengths] if is_asked_for_batch_size() else self.unbind())
 
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.unbind())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """What NumPy makes of the list of rows."""
+        if np.dtype(dtype) == object:
+            return np.array(self.unbind(), object)
+        return np.array([np.asarray(row) for row in self], dtype)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _as_index.hide_from_sequence_protocol(cls)
+
     def __getitem__(self, key: Any) -> Any:
         """Select rows, slice within each row, or index the features.
 
@@ -395,5 +409,6 @@ def count_items(op: str, values: Tensor | Ragged) -> int:
     return shape[0]
 
 
+_as_index.hide_from_sequence_protocol(Ragged)
 _torch.register_pytree(Ragged, "padless.Ragged", ("values", "offsets"), Ragged._trusted)
 torch.serialization.add_safe_globals([Ragged])

@@ -4,18 +4,20 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from padless._core.checks import check_choice, check_floats, check_probability, check_same_device
 from padless._core.define import BackwardPass, define_op
 from padless._core.onnx import exporting, refuse
+from padless._core.random import draw_seed
 from padless._core.route import is_batched, kernels, route_for
 from padless.ops.dropout_add import _reference, _torch
-from padless.ragged import Ragged, with_same_rows
+from padless.ragged import Ragged, check_same_packing, with_same_rows
 
 __all__ = ["Batch", "Mode", "check_options", "dropout", "dropout_add"]
 
 Mode = Literal["upscale_in_train", "downscale_in_infer"]
-Batch = TypeVar("Batch", Tensor, Ragged)
+Batch = TypeVar("Batch", Tensor, Ragged, PackedSequence)
 
 
 def dropout_add(
@@ -27,7 +29,7 @@ def dropout_add(
     again in the backward pass instead of being stored, except by the `torch` back end.
 
     Args:
-        x: A floating-point tensor or Ragged.
+        x: A floating-point tensor, Ragged or PackedSequence.
         y: The same kind as `x`. Tensors broadcast and promote as in `x + y`.
         p: The probability of dropping an element.
         training: Whether to drop anything.
@@ -41,6 +43,8 @@ def dropout_add(
     """
     if isinstance(x, Ragged) or isinstance(y, Ragged):
         return _on_ragged(x, y, p, training, mode)
+    if isinstance(x, PackedSequence) or isinstance(y, PackedSequence):
+        return _on_packed(x, y, p, training, mode)
     check_options("dropout_add", p, mode)
     check_floats("dropout_add", "x", x)
     check_floats("dropout_add", "y", y)
@@ -70,8 +74,7 @@ def _draw(x: Tensor, y: Tensor | None, p: float, scale: float) -> Tensor:
     route = route_for(x)
     if route == "torch" and not exporting():
         return _torch.with_stored_mask(x, y, float(p), scale)
-    # As a tensor, the seed is new on each replay of a CUDA graph and each call of compiled code.
-    seed = torch.randint(2**63 - 1, (), device=x.device)
+    seed = draw_seed(x)
     call = _Call(x, y, seed, float(p), scale)
     return _reference.dropout_add(*call) if route == "reference" else _dropout_add(call)
 
@@ -83,13 +86,26 @@ def _on_ragged(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
             f"got {type(x).__name__} and {type(y).__name__}."
         )
     rows = with_same_rows("dropout_add", x, y)
-    x, y = x.values, y.values
+    return rows.with_values(_on_items(x.values, y.values, p, training, mode))
+
+
+def _on_packed(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
+    if type(x) is not type(y):
+        raise TypeError(
+            "dropout_add: x and y must both be PackedSequences or neither, "
+            f"got {type(x).__name__} and {type(y).__name__}."
+        )
+    check_same_packing("dropout_add", "y", y, "x", x)
+    return PackedSequence(_on_items(x.data, y.data, p, training, mode), *x[1:])
+
+
+def _on_items(x: Any, y: Any, p: float, training: bool, mode: Mode) -> Any:
     if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dim() != y.dim():
         raise ValueError(
             "dropout_add: the values of x and y must have the same number of dimensions, "
             f"got shapes {list(x.shape)} and {list(y.shape)}."
         )
-    return rows.with_values(dropout_add(x, y, p, training, mode))
+    return dropout_add(x, y, p, training, mode)
 
 
 def _check_broadcast(x: Tensor, y: Tensor) -> None:

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from padless._core.late_errors import await_checks
 
+# torch cannot index these dtypes, so their bits are moved as signed integers.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def gather_items(source: Tensor, index: Tensor) -> Tensor:
     """`source[index]`."""
@@ -20,6 +23,13 @@ def gather_items(source: Tensor, index: Tensor) -> Tensor:
             source = with_spare_row(source)
     elif source.requires_grad and torch.is_grad_enabled():
         return _Gather.apply(source, index)
+    return select_items(source, index)
+
+
+def select_items(source: Tensor, index: Tensor) -> Tensor:
+    """`source[index]`, for an index that may repeat."""
+    if source.dtype in _SIGNED:
+        return source.view(_SIGNED[source.dtype]).index_select(0, index).view(source.dtype)
     return source.index_select(0, index)
 
 
@@ -28,7 +38,11 @@ def scatter_items(values: Tensor, index: Tensor, size: int, fill: float = 0) -> 
     if not torch.compiler.is_compiling() and index.shape[0] == size:
         # A permutation leaves nothing to fill, and gathering is twice as fast as scattering.
         return gather_items(values, invert(index))
-    return values.new_full((size, *values.shape[1:]), fill).index_put_((index,), values)
+    out = values.new_full((size, *values.shape[1:]), fill)
+    if values.dtype not in _SIGNED:
+        return out.index_put_((index,), values)
+    out.view(_SIGNED[out.dtype]).index_put_((index,), values.view(_SIGNED[out.dtype]))
+    return out
 
 
 def invert(permutation: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from padless import _torch
+from padless._core.define import define_op
+from padless._core.late_errors import await_checks
 
 
 def running_sum(lengths: Tensor) -> Tensor:
@@ -57,3 +59,26 @@ def coordinates(offsets: Tensor, total: int | None = None) -> tuple[Tensor, Tens
     rows = row_ids(offsets, total)
     items = torch.arange(rows.shape[0], device=offsets.device)
     return rows, items - offsets.index_select(0, rows)
+
+
+def padded_width(lengths: Tensor) -> int:
+    """The longest length. This waits for the device."""
+    await_checks(lengths)
+    return _exported_width(lengths) if torch.compiler.is_exporting() else _longest(lengths)
+
+
+def _longest(lengths: Tensor, least: int = 0) -> int:
+    longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
+    _torch.check(longest >= least)
+    return longest
+
+
+# Attention, for one, asks whether a size is 0 or 1, which an export cannot answer of one that
+# depends on data. As an op, this gives the answer again each time that the graph is traced.
+@define_op(
+    "padded_width",
+    fake=lambda lengths: _torch.assume_general(torch.library.get_ctx().new_dynamic_size()),
+    onnx=lambda lengths: _longest(lengths, least=2),  # ONNX drops the assertion
+)
+def _exported_width(lengths: Tensor) -> int:
+    return _longest(lengths)
