@@ -71,6 +71,14 @@ def test_buckets_export_and_compile_whole():
         assert torch.equal(run(batch), torch.eye(3))
 
 
+def test_a_normalizer_of_integers_compiles_whole_and_runs_under_vmap():
+    column = fc.numeric_column("t", default_value=0, normalizer_fn=lambda t: (t - 1.7e9) / 2)
+    layer, times = fc.DenseFeatures([column]), torch.tensor([1_700_000_037])
+    assert torch.compile(layer, fullgraph=True, backend="eager")({"t": times}).item() == 18.5
+    assert torch.export.export(layer, ({"t": times},), strict=True).module()({"t": times}) == 18.5
+    assert torch.vmap(layer)({"t": times.double()[None]}).item() == 18.5
+
+
 def test_strings_and_floats_for_ids_are_refused():
     for dtype, data, message in [
         (str, ["cat"], "on the result of layer.encode"),

@@ -135,12 +135,16 @@ def test_distributed_checkpoint(tmp_path):
     check(model)
 
     # The recipe of docs/columns.md, for words whose lengths differ from the saved ones.
-    state = helpers.get_model_state_dict(model := fresh(vocabulary=["a", "b"]))
+    state = (model := fresh(vocabulary=["a", "b"])).state_dict()
     for key, saved in dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata.items():
         if key.endswith("_extra_state"):
             state[key] = torch.empty(saved.size, dtype=torch.uint8)
     dcp.load(state, checkpoint_id=tmp_path)
-    helpers.set_model_state_dict(model, state)
+    model.load_state_dict(state)
+    check(model)
+
+    options = helpers.StateDictOptions(full_state_dict=True)
+    helpers.set_model_state_dict(model := fresh(), state, options=options)
     check(model)
 
 

@@ -107,6 +107,7 @@ def test_loading_brings_the_saved_vocabularies():
         ({"buckets": 8}, "hash_key is 8 but was 7"),
         ({"boundary": 11}, r"boundaries is \[11.0\] but was \[10.0\]"),
         ({"scale": lambda x: torch.log(x + 0.001)}, "normalizer_fn gives other numbers"),
+        ({"scale": lambda x: x if len(x) < 4 else None}, "normalizer_fn gives other numbers"),
         ({"scale": None}, "normalizer_fn is None"),
     ],
 )

@@ -115,3 +115,8 @@ def test_bad_input_is_refused(wrong, error, message):
 
 def test_a_batch_of_empty_lists_needs_no_dtype():
     assert look_up(TABLE, Ragged.from_list([[], []]), default_id=1).tolist() == [[10], [10]]
+
+
+def test_a_combiner_of_none_is_the_mean():
+    table, ids = torch.tensor([[1.0], [10.0]]), Ragged.from_list([[0, 1]])
+    assert look_up(table, ids, None, None).tolist() == [[5.5]]

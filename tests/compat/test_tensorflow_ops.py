@@ -45,6 +45,15 @@ def tensors_of(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+@pytest.mark.parametrize("op", FORWARD_OPS[:3])
+def test_none_is_an_options_default(op):
+    given = random_arguments(op)
+    del given["use_peephole"]
+    given["cs_prev"] += 10  # beyond the default clip
+    nones = dict.fromkeys(["forget_bias", "cell_clip", "use_peephole", "name"])
+    torch.testing.assert_close(call(op, given | nones), op(**given), rtol=0, atol=0)
+
+
 def check_recording(path, device):
     name, attrs, case = load(path, device)
     outputs = getattr(tf, name)(**case["in"], **attrs)

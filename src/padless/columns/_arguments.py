@@ -1,11 +1,10 @@
 """Checks on the arguments of columns, and the errors that columns raise."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
-from padless._core.checks import is_integer
+from padless._core import checks
 
 
 # TensorFlow raises ValueError for both of these, and code that moves here may catch that.
@@ -31,12 +30,13 @@ def check_key(op: str, name: str, key: object) -> str:
 
 
 def check_integer(op: str, name: str, value: Any, least: int = -(2**63)) -> int:
-    if not is_integer(value):
-        raise WrongTypeError(f"{op}: {name} must be an integer, got {value!r:.80}.")
-    if not least <= value < 2**63:
-        bound = f"be at least {least}" if value < least else "fit in int64"
-        raise ValueError(f"{op}: {name} must {bound}, got {value}.")
-    return operator.index(value)
+    try:
+        number = checks.check_integer(op, name, value, least)
+    except TypeError as error:
+        raise WrongTypeError(*error.args) from None
+    if number >= 2**63:
+        raise ValueError(f"{op}: {name} must fit in int64, got {number}.")
+    return number
 
 
 def check_shape(op: str, shape: Any) -> tuple[int, ...]:

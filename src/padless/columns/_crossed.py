@@ -13,7 +13,7 @@ from padless.columns import _traced_hashing
 from padless.columns._arguments import WrongTypeError, check_integer, check_key
 from padless.columns._base import CategoricalColumn, check_categorical
 from padless.columns._categorical import BuiltInCategorical, HashedCategoricalColumn
-from padless.columns._feature import owners, total_of
+from padless.columns._feature import checked_row_ids, total_of
 from padless.columns._features import Features
 from padless.columns._hashing import concatenate, fingerprints, into_buckets
 from padless.columns._weighted import WeightedCategoricalColumn
@@ -78,7 +78,7 @@ class CrossedColumn(BuiltInCategorical):
         for factor in factors[1:]:
             counts = counts * factor.lengths
         offsets = running_sum(counts)
-        rows = owners(offsets, total_of(offsets))
+        rows = checked_row_ids(offsets, total_of(offsets))
         rest = torch.arange(rows.shape[0], device=rows.device) - offsets[rows]
         stride, hashes = counts[rows], torch.full_like(rows, self.hash_key)
         for factor in factors:

@@ -38,7 +38,7 @@ class Encoder:
     def __init__(self, columns: Sequence[DenseColumn]) -> None:
         self._parts: dict[str, tuple[str, Any]] = {}  # each key of the result: its kind and column
         self._keys: list[str] = []  # raw features that custom columns read
-        self._guesses: list[str] | None = None  # those they may read, if some do not say
+        self._guesses: list[str] | None = None  # keys that columns without `inputs` may read
         for column in columns:
             self._add_inputs(column)
         sources = {
@@ -98,8 +98,12 @@ class Encoder:
         return features
 
     def _can_trace(self, batch: Any) -> bool:
-        """Whether the batch is encoded, but for numbers, whose results have sizes known ahead."""
-        if torch.compiler.is_exporting():  # which has no way out of the graph: see `Features`
+        """Whether the batch can be read inside the graph.
+
+        An export cannot leave the graph. torch.compile can, and does for all but numbers and their
+        buckets, so that bad ids get the same errors as in eager code.
+        """
+        if torch.compiler.is_exporting():
             return True
         return isinstance(batch, dict) and all(
             key in batch or _reads_tensor(column, batch) for key, (_, column) in self._parts.items()

@@ -99,12 +99,16 @@ class Feature:
         self._check_no_values(op, "numbers")
         return replace(self, values=torch.zeros(len(self.values), dtype=torch.int64))
 
+    def with_whole_decimals(self, op: str) -> Feature:
+        """Decimals that have no digits after the point as integers, if they fit in 64 bits."""
+        if self.decimals is not None and self.decimals.type.scale <= 0:
+            with suppress(WrongTypeError):
+                return self._integers_of_decimals(op, False)
+        return self
+
     def as_wide_numbers(self, op: str) -> Feature:
         """Floats as they are, and integers as int64, in which a normaliser's sums do not wrap."""
-        feature = self.as_numbers(op)
-        if feature.decimals is not None and feature.decimals.type.scale <= 0:
-            with suppress(WrongTypeError):
-                feature = feature._integers_of_decimals(op, False)
+        feature = self.as_numbers(op).with_whole_decimals(op)
         values, wrapped = feature.values, feature.wrapped
         if wrapped is not None and (torch.compiler.is_compiling() or wrapped.any()):
             small = to_floats(op, values.masked_fill(wrapped, 0), torch.float64)
@@ -167,7 +171,7 @@ class Feature:
         return select(Ragged._trusted(values, self.levels[0].to(values.device)), self.present)
 
     def _check_no_values(self, op: str, expected: str, advice: str = "") -> None:
-        """A feature that is all nulls has no type to speak of."""
+        """Raise unless every item is null, in which case the type does not matter."""
         feature = self if self.is_text else self.without(self.values.isnan())
         if len(self.values) and (feature.present is None or feature.present.any()):
             found = self.describe(feature.present)
@@ -191,7 +195,7 @@ def row_of(offsets: Tensor, item: int) -> int:
     return int(torch.searchsorted(offsets, item, right=True)) - 1
 
 
-def owners(offsets: Tensor, total: int) -> Tensor:
+def checked_row_ids(offsets: Tensor, total: int) -> Tensor:
     """`[total]`: the row that each item is in."""
     return row_ids(checked_offsets("columns", offsets, total)[0], total)
 

@@ -155,11 +155,12 @@ class Features(Mapping[str, Any]):
         feature = self._feature("features", key)
         if feature.is_text:
             return _as_list(data)
-        op, values = f"features[{key!r}]", feature.values
-        if feature.wrapped is not None and feature.present is None:
-            values = values.view(torch.uint64)
-        elif feature.wrapped is not None or feature.decimals is not None:
-            values = feature.as_wide_numbers(op).values
+        op = f"features[{key!r}]"
+        feature = feature.with_whole_decimals(op)
+        values, wrapped = feature.values, feature.wrapped
+        if wrapped is not None:
+            unsigned = feature.present is None and not ((values < 0) & ~wrapped).any()
+            values = values.view(torch.uint64) if unsigned else feature.as_wide_numbers(op).values
         if values.is_floating_point():
             values = to_floats(op, values, torch.get_default_dtype())
         elif feature.present is not None:

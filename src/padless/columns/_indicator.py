@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from padless._core.dtypes import wide_dtype
 from padless.columns._base import BuiltIn, CategoricalColumn, DenseColumn, check_categorical
-from padless.columns._feature import owners
+from padless.columns._feature import checked_row_ids
 from padless.columns._features import Features
 from padless.columns._state import State
 from padless.ragged import in_outer_rows, innermost
@@ -62,12 +63,12 @@ def count_ids(
             f"column {widest.name!r}: {rows} rows of indicators {width} wide are {rows * width} "
             f"numbers, over the limit of {MAX_ELEMENTS}. Use smaller batches or an embedding."
         )
-    dtype = torch.promote_types(state.dtype, torch.float32)
+    dtype = wide_dtype(state.dtype)
     places, amounts, start = [], [], 0
     for column, (batch, weights) in zip(columns, bags, strict=True):
         ids = batch.flat_values
         inside = ids < column.width
-        row = owners(innermost(batch).offsets, ids.shape[0])
+        row = checked_row_ids(innermost(batch).offsets, ids.shape[0])
         places.append(row * width + (ids * inside + start))
         amount = inside if weights is None else torch.where(inside, weights.flat_values, 0)
         amounts.append(amount.to(dtype))

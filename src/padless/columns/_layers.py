@@ -21,6 +21,7 @@ from padless.columns._base import (
     check_described,
     computed_with,
 )
+from padless.columns._column_list import ColumnList
 from padless.columns._encoder import Encoder
 from padless.columns._features import Features, check_same_rows
 from padless.columns._stacking import read_together
@@ -30,32 +31,6 @@ from padless.ragged import Ragged
 Layer = TypeVar("Layer", bound="FeatureLayer")
 
 _LOADED = object()
-
-
-class ColumnList(list[DenseColumn]):
-    """A layer's `_feature_columns`. Each change to the list is assigned back to the layer."""
-
-    def __init__(self, layer: Any, columns: Iterable[DenseColumn]) -> None:
-        super().__init__(columns)
-        self._layer = layer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # a copy belongs to no layer
-
-
-def _assigning(name: str) -> Callable[..., Any]:
-    def method(self: ColumnList, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(list, name)(self, *args, **kwargs)
-        self._layer._feature_columns = list(self)
-        return result
-
-    return method
-
-
-for (
-    _name
-) in "__setitem__ __delitem__ __iadd__ append extend insert pop remove sort reverse".split():  # noqa: SIM905
-    setattr(ColumnList, _name, _assigning(_name))
 
 
 class FeatureLayer(nn.Module):

@@ -137,19 +137,19 @@ class NumericColumn(Numbers):
         """`[B, width]` values with the default filled in, and a mask if some are still missing."""
         op = f"column {self.key!r}"
         feature = features._feature(op, self.key).as_wide_numbers(op)
-        if self.default_value is not None and feature.values.is_floating_point():
-            feature = feature.without(feature.values.isnan())
         values, present, size = feature.values, feature.present, (feature.rows, self.width)
         if feature.shape is None or math.prod(feature.shape) != self.width:
-            values, present = self._spread(op, feature, values)
+            values, present = self._from_lists(op, feature, values)
         values = values.reshape(size)
+        if self.default_value is not None and values.is_floating_point():
+            values = self._filled(values, ~values.isnan())
         if present is None or (not torch.compiler.is_compiling() and present.all()):
             return values, None
         present = present.reshape(size)
         return self._filled(values, present), present if self.default_value is None else None
 
-    def _spread(self, op: str, feature: Feature, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The same from lists, each of which must be full, empty or null."""
+    def _from_lists(self, op: str, feature: Feature, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Flat values and their mask, from lists, each of which must be full, empty or null."""
         if torch.compiler.is_compiling():
             raise ValueError(
                 f"{op}: to be traced, the feature must be a tensor with {self.width} number(s) in "
@@ -167,8 +167,8 @@ class NumericColumn(Numbers):
                 f"row {row} has {int(counts[row])}."
             )
         slots, items = full.repeat_interleave(self.width), full.repeat_interleave(counts)
-        spread = values.new_zeros(slots.shape).masked_scatter(slots, values[items])
-        return spread, slots.masked_scatter(slots, present[items])
+        dense = values.new_zeros(slots.shape).masked_scatter(slots, values[items])
+        return dense, slots.masked_scatter(slots, present[items])
 
 
 @dataclass(frozen=True)

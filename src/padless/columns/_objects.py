@@ -83,7 +83,10 @@ def _leaves(items: Sequence[Any], kinds: set[type]) -> Any:
         if not kinds <= {int, float, Decimal, type(None)}:
             raise
     # Neither int64 nor float64 holds all these numbers, but a decimal does.
-    return pa.array([None if is_null(item) else Decimal(str(item)) for item in items])
+    try:
+        return pa.array([None if is_null(item) else Decimal(str(item)) for item in items])
+    except ARROW_ERRORS:
+        raise TypeError("no one type holds all its numbers exactly") from None
 
 
 def _plain(value: Any) -> Any:

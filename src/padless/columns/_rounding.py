@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# The functions that promote integers to the default dtype, without underscores.
-_PROMOTING = frozenset(
-    """add radd iadd sub rsub subtract mul rmul multiply div rdiv truediv rtruediv divide truedivide
-    floordiv rfloordiv floordivide mod rmod remainder fmod pow rpow reciprocal sqrt rsqrt log log1p
-    log2 log10 exp expm1 sin cos tanh asinh sigmoid clamp clampmin clampmax clip maximum minimum
-    where lt le gt ge eq ne""".split()  # noqa: SIM905
+_ARITHMETIC = """add sub subtract mul multiply div divide truediv true_divide floordiv floor_divide
+mod remainder fmod pow reciprocal sqrt rsqrt log log1p log2 log10 exp expm1 sin cos tanh asinh
+sigmoid clamp clamp_min clamp_max clip maximum minimum where lt le gt ge eq ne""".split()  # noqa: SIM905
+# The functions that promote integers to the default dtype. Dynamo can compare only their names.
+_PROMOTING = tuple(
+    form.format(stem) for stem in _ARITHMETIC for form in ("{}", "__{}__", "__r{}__")
 )
+# Those that refuse float64 beside the weights of a float32 model.
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "batch_norm")
 
 
 class _PromoteToFloat64(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.__name__ in _PRODUCTS and len(args) > 1 and _is_float(args[1]):
+            args = (args[0].to(args[1].dtype), *args[1:])
         result = func(*args, **kwargs)
-        if getattr(func, "__name__", "").replace("_", "") in _PROMOTING and isinstance(
-            result, Tensor
-        ):
-            operands = [*args, *kwargs.values()]
-            floating = result.is_floating_point() or any(map(_is_float, operands))
-            if floating and any(map(_is_int64, args)) and result is not args[0]:
-                return func(*[arg.double() if _is_int64(arg) else arg for arg in args], **kwargs)
+        promotes = func.__name__ in _PROMOTING and any(map(_is_int64, args))
+        if promotes and any(map(_is_float, [result, *args, *kwargs.values()])):
+            return func(*[arg.double() if _is_int64(arg) else arg for arg in args], **kwargs)
         return result
 
 
@@ -49,7 +49,7 @@ def call_in_float64(function: Callable[[Tensor], Any], values: Tensor) -> Any:
         try:
             with _PromoteToFloat64():
                 return function(values)
-        except RuntimeError:  # it goes on to meet float32 in a product
+        except RuntimeError:  # some other function refused float64
             pass
     return function(values)
 
@@ -78,4 +78,6 @@ def to_floats(op: str, values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def is_readable(values: Tensor) -> bool:
     """Whether there are values to look at, with no wait for a device and no break in a graph."""
-    return not torch.compiler.is_compiling() and values.is_cpu and values.numel() > 0
+    if torch.compiler.is_compiling() or not values.is_cpu or values.numel() == 0:
+        return False
+    return torch.func.debug_unwrap(values) is values  # not so under vmap

@@ -242,14 +242,14 @@ def _vocabulary_columns(columns: Sequence[DenseColumn]) -> list[VocabularyCatego
 
 def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        free = _FREE_SETTINGS if "combiner" in ours else ()
+        free: tuple[str, ...] = _FREE_SETTINGS if "combiner" in ours else ()
+        if "boundaries" in ours:
+            free = _not_comparable(ours, theirs)
         for key in {**ours, **theirs}:
-            # A normaliser may fail on the samples for reasons of its device or of the release.
-            unknown = key in _SAMPLED and not (ours.get(key) and theirs.get(key))
-            if key not in free and not unknown:
+            if key not in free:
                 inner = path if key == "config" else f"{path}.{key}"
                 yield from _differences(inner, ours.get(key), theirs.get(key))
-    elif path.endswith(_SAMPLED):
+    elif path.endswith(_SAMPLED) and ours and theirs:
         # Another machine's mathematical functions may round otherwise.
         if not np.allclose(np.float64(ours), np.float64(theirs), 1e-5, 1e-6, equal_nan=True):
             yield path[1:], ours, theirs
@@ -258,6 +258,14 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
             yield from _differences(f"{path}[{place}]", *pair)
     elif json.dumps(ours) != json.dumps(theirs):  # under which NaN equals itself
         yield path[1:], ours, theirs
+
+
+def _not_comparable(*configs: dict[str, Any]) -> tuple[str, ...]:
+    """The samples that say nothing about whether two bucketized columns have one normaliser."""
+    singly = [config.get("normalized_singly") for config in configs]
+    if any(results and set(results) == {"nan"} for results in singly):
+        return _SAMPLED  # it could not be run, as on the meta device
+    return () if all(singly) else _SAMPLED[1:]  # which 0.1.0 did not save
 
 
 def _explain(path: str, ours: Any, theirs: Any) -> str:

@@ -15,7 +15,7 @@ from padless._core.checks import first_true
 from padless.columns import _categorical
 from padless.columns._arguments import keyed_op
 from padless.columns._categorical import BuiltInCategorical, KeyedColumn
-from padless.columns._feature import Feature, owners, row_of, select, total_of
+from padless.columns._feature import Feature, checked_row_ids, row_of, select, total_of
 from padless.columns._features import Features
 from padless.columns._numeric import Normalizer, Numbers, number_arguments
 from padless.columns._state import State
@@ -24,7 +24,7 @@ from padless.ragged import Ragged
 
 
 class Lengths(NamedTuple):
-    """For each sequence, the steps up to its last value, and the steps that it can supply."""
+    """For each sequence, its length up to its last value, and with its empty steps after that."""
 
     least: Tensor
     most: Tensor
@@ -35,7 +35,7 @@ def _lengths(feature: Feature, steps: Tensor, filled: Tensor | None) -> Lengths:
     given = steps[1:] - steps[:-1]
     if filled is None or (not torch.compiler.is_compiling() and filled.all()):
         return Lengths(given, given)
-    rows = owners(steps, filled.shape[0])
+    rows = checked_row_ids(steps, filled.shape[0])
     ends = torch.arange(1, filled.shape[0] + 1, device=steps.device) - steps[rows]
     least = torch.zeros_like(given).scatter_reduce(0, rows, ends * filled.long(), "amax")
     # A list's empty steps were put there on purpose, but an array's are padding.
@@ -68,7 +68,7 @@ def _cut(column: SequenceSource, steps: Ragged, features: Features) -> Ragged:
     total = total_of(offsets)
     if not torch.compiler.is_compiling() and total == len(steps.values):
         return Ragged._trusted(steps.values, offsets)
-    shifts = (steps.offsets - offsets)[owners(offsets, total)]
+    shifts = (steps.offsets - offsets)[checked_row_ids(offsets, total)]
     return Ragged._trusted(steps.values[torch.arange(total, device=steps.device) + shifts], offsets)
 
 
@@ -174,7 +174,7 @@ class SequenceNumericColumn(Numbers):
         total, present = int(steps[-1]) * width, feature.present
         if total != values.shape[0]:
             slots = torch.arange(values.shape[0], device=values.device)
-            slots += (starts - runs[:-1])[owners(runs, values.shape[0])]
+            slots += (starts - runs[:-1])[checked_row_ids(runs, values.shape[0])]
             flags = values.new_ones((), dtype=torch.bool) if present is None else present
             present = flags.new_zeros(total).index_put((slots,), flags)
             values = values.new_zeros(total).index_put((slots,), values)

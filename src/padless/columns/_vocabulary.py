@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless import _torch
 from padless.columns._arguments import WrongTypeError, check_integer
 from padless.columns._hashing import Hashes, fingerprints
 from padless.columns._reading import large_binary, read
@@ -97,6 +98,7 @@ class Vocabulary:
         return None if (keys[1:] == keys[:-1]).any() else (keys, order)
 
 
+@_torch.constant_result
 def _sorted_integers(vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     entries = vocabulary.entries.to_numpy()
     order = entries.argsort()

@@ -13,7 +13,7 @@ from padless._core.checks import first_true
 from padless.columns._arguments import check_key, dtype_kind
 from padless.columns._base import CategoricalColumn, check_categorical
 from padless.columns._categorical import BuiltInCategorical
-from padless.columns._feature import Feature, owners, select
+from padless.columns._feature import Feature, checked_row_ids, select
 from padless.columns._features import Features, as_features
 from padless.ops.segments import check_same_offsets
 from padless.ragged import Ragged
@@ -71,7 +71,7 @@ class WeightedCategoricalColumn(BuiltInCategorical):
 def _paired(feature: Feature, weights: Ragged, counts: Tensor, raw: Feature | None) -> Tensor:
     """Which weights have an id, where rows have `counts` ids. Each row is decided by itself."""
     device, lengths = weights.device, weights.lengths
-    rows = owners(weights.offsets, weights.values.shape[0])
+    rows = checked_row_ids(weights.offsets, weights.values.shape[0])
     keep = weights.values != 0 if feature.shape is not None else torch.ones_like(rows) != 0
     if feature.present is not None:
         keep = keep & feature.present.to(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from padless.columns import _layers, _saving
 from padless.columns._base import DenseColumn
+from padless.columns._column_list import ColumnList
 from padless.columns._embedding import EmbeddingColumn
 from padless.columns._feature import nest
 from padless.columns._rounding import to_floats
@@ -52,7 +53,7 @@ class _Adapter(keras.layers.TorchModuleWrapper):  # type: ignore[misc]
     @property
     def _feature_columns(self) -> list[DenseColumn]:
         """As the module's. Compile the model again after assigning it."""
-        return _layers.ColumnList(self, self.module.columns)
+        return ColumnList(self, self.module.columns)
 
     @_feature_columns.setter
     def _feature_columns(self, feature_columns: Iterable[DenseColumn]) -> None:

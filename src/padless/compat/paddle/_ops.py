@@ -1,6 +1,5 @@
 """The three ops, and the making of their input."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from padless._core.checks import (
     as_list,
     check_choice,
     check_floats,
+    check_integer,
     check_number,
     check_probability,
-    is_integer,
 )
 from padless.compat.paddle._arguments import table_dtype, table_size
 from padless.compat.paddle._scope import ParamAttr, global_scope, next_name, watch_backward
@@ -222,9 +221,7 @@ def _skipped_id(op: str, padding_idx: int | None, rows: int) -> int:
     """The id that adds nothing. As in Paddle, it need not be a row of the table."""
     if padding_idx is None:
         return -1
-    if not is_integer(padding_idx):
-        raise TypeError(f"{op}: padding_idx must be an integer or None, got {padding_idx!r}.")
-    index = operator.index(padding_idx)
+    index = check_integer(op, "padding_idx", padding_idx)
     return index + rows if index < 0 else index
 
 

@@ -78,8 +78,12 @@ def as_integer(op: str, name: str, value: Any) -> int:
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}.") from None
 
 
-def lstm_options(op: str, forget_bias: float, cell_clip: float) -> tuple[float, float]:
-    """`cell_clip` and `forget_bias` as a `Layer` takes them."""
+def lstm_options(
+    op: str, forget_bias: float | None, cell_clip: float | None
+) -> tuple[float, float]:
+    """`cell_clip` and `forget_bias` as a `Layer` takes them. None is `BlockLSTM`'s default."""
+    forget_bias = 1.0 if forget_bias is None else forget_bias
+    cell_clip = 3.0 if cell_clip is None else cell_clip
     check_number(op, "forget_bias", forget_bias)
     check_number(op, "cell_clip", cell_clip)
     if not math.isfinite(forget_bias):

@@ -22,8 +22,8 @@ def lstm_from_block(
     wci: Array | None = None,
     wcf: Array | None = None,
     wco: Array | None = None,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
+    forget_bias: float | None = 1.0,
+    cell_clip: float | None = 3.0,
     batch_first: bool = False,
 ) -> LSTM:
     """An LSTM whose every step is `block_lstm`'s or `lstm_block_cell`'s, with copied weights.
@@ -48,12 +48,12 @@ def lstm_from_blockv2(
     wci: Array | None = None,
     wcf: Array | None = None,
     wco: Array | None = None,
-    cell_clip: float = 0.0,
+    cell_clip: float | None = 0.0,
     batch_first: bool = False,
 ) -> LSTM:
     """`lstm_from_block` for the weights of `block_lstmv2`."""
     op = "lstm_from_blockv2"
-    options = _arguments.lstm_options(op, 0.0, cell_clip)
+    options = _arguments.lstm_options(op, 0.0, 0.0 if cell_clip is None else cell_clip)
     return _lstm(op, w, b, (wci, wcf, wco), IFCO, batch_first, *options)
 
 

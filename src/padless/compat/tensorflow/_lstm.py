@@ -55,9 +55,9 @@ def block_lstm(
     wcf: Array,
     wco: Array,
     b: Array,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
-    use_peephole: bool = False,
+    forget_bias: float | None = 1.0,
+    cell_clip: float | None = 3.0,
+    use_peephole: bool | None = False,
     name: str | None = None,
 ) -> LSTMOutputs:
     """Run an LSTM over a time-major batch, with the gates' columns in the order i, c, f, o.
@@ -100,14 +100,14 @@ def block_lstmv2(
     wcf: Array,
     wco: Array,
     b: Array,
-    cell_clip: float = 0.0,
-    use_peephole: bool = False,
+    cell_clip: float | None = 0.0,
+    use_peephole: bool | None = False,
     name: str | None = None,
 ) -> LSTMOutputs:
     """`block_lstm` with the gates in the order i, f, c, o, no forget bias and no default clip."""
     op = "block_lstmv2"
     given = _read(op, (x, cs_prev, h_prev, w, wci, wcf, wco, b))
-    options = _arguments.lstm_options(op, 0.0, cell_clip)
+    options = _arguments.lstm_options(op, 0.0, 0.0 if cell_clip is None else cell_clip)
     layer = _layer(given, _steps(op, seq_len_max, given), IFCO, use_peephole, *options)
     return _forward(layer, given["x"].shape[0])
 
@@ -121,9 +121,9 @@ def lstm_block_cell(
     wcf: Array,
     wco: Array,
     b: Array,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
-    use_peephole: bool = False,
+    forget_bias: float | None = 1.0,
+    cell_clip: float | None = 3.0,
+    use_peephole: bool | None = False,
     name: str | None = None,
 ) -> LSTMOutputs:
     """One step of `block_lstm`: `x` is `[B, I]`, and each output is `[B, H]`."""
@@ -261,12 +261,12 @@ def _layer(
     steps: int,
     order: Order,
     peephole: bool,
-    cell_clip: float = 0.0,
-    forget_bias: float = 0.0,
+    cell_clip: float | None = 0.0,
+    forget_bias: float | None = 0.0,
 ) -> Layer:
     x, h0, c0 = given["x"], given["h_prev"][None], given["cs_prev"][None]
     x = x if steps == x.shape[0] else x[:steps]  # even a whole slice copies its gradient
-    weights = _layouts.lstm_weights(given, order, peephole)
+    weights = _layouts.lstm_weights(given, order, bool(peephole))
     _, batch, hidden = h0.shape
     layer = Layer("lstm", x, [weights], "time_major", batch, hidden, h0=h0, c0=c0, keep=KEEP_GATES)
     return layer._replace(cell_clip=cell_clip, forget_bias=forget_bias)
