@@ -156,7 +156,7 @@ def differ(size: int, other: int) -> bool:
 
 def check_fill(op: str, name: str, fill: float, dtype: torch.dtype) -> None:
     """torch would drop the fraction of a value that is to stand among integers."""
-    if fill is None or isinstance(fill, (str, list)) or getattr(fill, "ndim", 0):
+    if fill is None or isinstance(fill, (str, list)) or getattr(fill, "ndim", 0) > 0:
         raise TypeError(f"{op}: {name} must be a number, got {fill!r:.80}.")
     if not (dtype.is_floating_point or dtype.is_complex) and fill % 1 != 0:
         raise ValueError(
