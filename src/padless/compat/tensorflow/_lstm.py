@@ -260,9 +260,9 @@ def _layer(
     given: Mapping[str, Tensor],
     steps: int,
     order: Order,
-    peephole: bool,
-    cell_clip: float | None = 0.0,
-    forget_bias: float | None = 0.0,
+    peephole: bool | None,
+    cell_clip: float = 0.0,
+    forget_bias: float = 0.0,
 ) -> Layer:
     x, h0, c0 = given["x"], given["h_prev"][None], given["cs_prev"][None]
     x = x if steps == x.shape[0] else x[:steps]  # even a whole slice copies its gradient
