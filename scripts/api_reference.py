@@ -24,6 +24,7 @@ MODULES = {
     "padless.compat.pytorch": "ragged.md#in-place-of-torchnnutilsrnn",
     "padless.compat.tensorflow": "migrating.md#tensorflows-ops",
     "padless.compat.paddle": "migrating.md#paddle",
+    "padless.compat.elasticdl": "migrating.md#elasticdl",
 }
 MADE_BY_PADLESS = ("padless.distributed", "padless.columns._state", "padless.columns._features")
 

@@ -1,7 +1,9 @@
 """What the ranks in tests/distributed run. They are here so that a new process can import them."""
 
+import contextlib
 import os
 import resource
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ from padless.distributed import (
     CheckpointError,
     Cluster,
     ClusterError,
+    _checkpoint,
     _files,
     _shared_memory,
     _store,
@@ -41,6 +44,9 @@ class Model(nn.Module):
         self.history = cluster.embedding_bag("history", 5, "sum", lr=0.1, eps=1e-3)
         self.user = cluster.embedding("user", 1, optimizer="sgd", lr=0.1, dtype=torch.float64)
         self.head = nn.Linear(12, 1)
+
+    def lookups(self, batch):
+        return {self.features: batch, self.history: batch["history"], self.user: batch["user"]}
 
     def forward(self, batch):
         user = self.user(batch["user"]).float()
@@ -101,8 +107,8 @@ def on_trainers(servers, program, *args, shared_memory=True):
 def as_if_on_several_hosts(servers, program, *args):
     """One rank cannot reach the others' memory, so all must use sockets."""
     if dist.get_rank() == 1:
-        _shared_memory.find = lambda _: []
-    _wire.Wire._read_shared = None
+        _shared_memory.SharedMemory._open = lambda *_: False
+    _shared_memory.SharedMemory.exchange_headers = None
     return on_trainers(servers, program, *args)
 
 
@@ -134,6 +140,56 @@ def train_and_die(path, death):
     return on_trainers(2, train, 6, path)
 
 
+def train_bounded(cluster, path, staleness):
+    """Train with every policy, clipping and deltas, to step 12. It resumes from `path`."""
+    _checkpoint.MAX_DELTAS = 2
+    layer = cluster.embedding_bag("item", 3, "sum", lr=0.1, admit_after=2, ttl=5, capacity=14)
+    cluster.embedding("ballast", 64).table.write(torch.arange(100), torch.ones(100, 64))
+    with contextlib.suppress(FileNotFoundError):
+        cluster.load(path)
+    resumed, share = cluster.steps, slice(cluster.rank, None, cluster.trainers)
+    batches = (batch_for(step, share)["history"] for step in range(cluster.steps, 12))
+    if staleness is not None:
+        batches = cluster.overlap(batches, lambda ids: {layer: ids}, staleness=staleness)
+    for ids in batches:
+        layer(ids).sin().sum().backward()
+        if cluster.steps % 3 == 0:
+            cluster.clip_grad_norm_([], 2.0)
+        cluster.step()
+        if cluster.steps % 2 == 0:
+            cluster.save(path, delta=True)
+    return resumed, contents(cluster) | {"counts": torch.tensor(layer.table.counts())}
+
+
+# With 2 trainers and 2 servers, which save at every other step and compact at step 8.
+BOUNDED_DEATHS = {
+    "a server, in a delta": (4, 2, _files, "write_synced", 2 * 2 + 2),
+    "the first trainer, about to commit a delta": (2, 0, Path, "replace", 2),
+    "a server, in a compaction": (6, 3, _files, "write_synced", 3 * 2 + 2),
+    "the first trainer, as it removes the compacted chain": (8, 0, shutil, "rmtree", 2),
+    "a server, between evicting rows and counts": (None, 3, _store.Store, "evict", 6),
+}
+
+
+def train_bounded_and_die(path, staleness, death):
+    _, rank, *where = BOUNDED_DEATHS[death]
+    if dist.get_rank() == rank:
+        kill_at(*where)
+    return on_trainers(2, train_bounded, path, staleness)
+
+
+def overlapped(cluster):
+    """Trainers with uneven data: the rows that each read, and the norm of its last gradient."""
+    layer = cluster.embedding("overlapped", 1, init_std=0, optimizer="sgd", lr=1)
+    batches, seen = [torch.tensor([7])] * [4, 2][cluster.rank], []
+    for ids in cluster.overlap(batches, lambda ids: {layer: ids}, empty=torch.arange(0)):
+        seen += (rows := layer(ids))[:, 0].tolist()
+        rows.sum().backward()
+        cluster.step()
+    (layer(torch.tensor([7, 8 + cluster.rank])) * (3 - 4 * cluster.rank)).sum().backward()
+    return seen, layer.table.read([7]).item(), cluster.clip_grad_norm_([], 9, 1).item()
+
+
 def reshard(source, target):
     def copy(cluster):
         cluster.save(target, cluster.load(source))
@@ -142,11 +198,11 @@ def reshard(source, target):
     return on_trainers(3, copy)
 
 
-def freeze(rank, timeout):
+def freeze(rank, timeout, shared_memory):
     dist.barrier()
-    cluster = Cluster.from_process_group(1, timeout=timeout)
+    cluster = Cluster.from_process_group(1, timeout=timeout, shared_memory=shared_memory)
     if cluster.rank == rank:
-        kill_at(dist, "all_to_all_single", 12, signal.SIGSTOP)
+        kill_at(_wire.Wire, "exchange", 8, signal.SIGSTOP)
     start = time.monotonic()
     with pytest.raises(ClusterError) as caught:
         if cluster.is_server:
@@ -223,8 +279,8 @@ def mixed_dtypes(cluster):
 def assorted():
     def run(shared_memory):
         def both(cluster):
-            assert bool(cluster._engine.wire._shared_buffers) == shared_memory
-            return uneven(cluster), traffic(cluster), threads(cluster)
+            assert bool(cluster._engine.wire.shared) == shared_memory
+            return uneven(cluster), traffic(cluster), threads(cluster), overlapped(cluster)
 
         first = on_trainers(2, both, shared_memory=shared_memory)
         return first, on_trainers(1, mixed_dtypes, shared_memory=shared_memory)

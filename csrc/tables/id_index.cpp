@@ -1,289 +1,358 @@
-// Tables in which any int64 is an id: routing ids to shards, finding their rows, and reading those.
-//
-// An id's hash is used in three parts. Its top 16 bits are the bucket, which decides the shard; its
-// low 32 bits are the place to probe; and those between tell most colliding ids apart.
-// padless/distributed/_ids.py defines the hash and the initial rows in plain PyTorch.
+// A shard's index of one table: the row of each id, when it was last used, and whether it has
+// changed since the last checkpoint. The rows themselves are tensors that Python owns.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
 #include <numeric>
 
 #include "core/array.h"
-#include "core/rows.h"
+#include "tables/id_map.h"
 
 namespace padless {
-namespace {
+namespace PADLESS_BUILD {  // nanobind knows a class by its name, and a process may load each build
 
-constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
-constexpr int kBucketBits = 16;
-constexpr int64_t kBuckets = 1 << kBucketBits;
-constexpr int64_t kIdsPerPart = 8192, kSlotsPerId = 2;  // when routing
-constexpr int64_t kBlock = 64;                          // ids whose cache misses overlap
-
-// The output function of SplitMix64 (Steele et al., 2014).
-PADLESS_INLINE uint64_t mix(uint64_t x) {
-  x += kGolden;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
-PADLESS_INLINE int64_t bucket_of(int64_t id) { return mix(id) >> (64 - kBucketBits); }
-
-PADLESS_INLINE uint64_t home(uint64_t hash, uint64_t slots) { return uint32_t(hash) * slots >> 32; }
-
-void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
-}
-
-// Writes int32 `order`, which sorts `ids` by bucket, and returns the size of each bucket.
-std::vector<int64_t> sort_by_bucket(Array id_array, Array order_array) {
-  const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
-  int32_t* order = order_array.data<int32_t>("order", {n});
-  require(n <= INT32_MAX, "a shard holds fewer than 2^31 rows of a table.");
-  std::vector<int64_t> sizes(kBuckets), next(kBuckets);
-  for (int64_t i = 0; i < n; ++i) ++sizes[bucket_of(ids[i])];
-  std::exclusive_scan(sizes.begin(), sizes.end(), next.begin(), int64_t{0});
-  for (int64_t i = 0; i < n; ++i) order[next[bucket_of(ids[i])]++] = i;
-  return sizes;
-}
-
-// Numbers the distinct ids[places[i]] from 0 as they first occur, and returns how many there are.
-// `keys` [n] gets each one, and `numbers` [n] the number of each place. `slots` is working memory.
-int32_t number_ids(const int64_t* ids, const int32_t* places, int64_t n, int32_t* slots,
-                   int64_t* keys, int32_t* numbers) {
-  const uint64_t size = kSlotsPerId * n;
-  std::fill_n(slots, size, -1);
-  int32_t count = 0;
-  for (int64_t first = 0; first < n; first += kBlock) {
-    const int64_t block = std::min(kBlock, n - first);
-    int64_t its_ids[kBlock];
-    uint32_t homes[kBlock];
-    for (int64_t i = 0; i < block; ++i) its_ids[i] = ids[places[first + i]];
-    for (int64_t i = 0; i < block; ++i) homes[i] = home(mix(its_ids[i]), size);
-    for (int64_t i = 0; i < block; ++i) __builtin_prefetch(slots + homes[i]);
-    for (int64_t i = 0; i < block; ++i) {
-      // Whether an id is new cannot be predicted, so an empty slot is made to match it.
-      const int64_t id = keys[count] = its_ids[i];
-      for (uint64_t at = homes[i];; at = at + 1 == size ? 0 : at + 1) {
-        const int32_t empty = slots[at] >> 31, number = (slots[at] & ~empty) | (count & empty);
-        if (keys[number] != id) continue;
-        slots[at] = numbers[first + i] = number;
-        count -= empty;
-        break;
-      }
-    }
-  }
-  return count;
-}
-
-// Writes each of the N ids once to the start of `distinct` [N], grouped by shard, so that
-// distinct[positions[i]] = ids[i]. Returns how many each shard has.
-//
-// The ids are first sorted into parts, ranges of buckets that each lie in one shard. A part's hash
-// table then fits in the cache, and threads share nothing.
-std::vector<int64_t> route_ids(Array id_array, int64_t shards, Array distinct_array,
-                               Array position_array, int threads) {
-  const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
-  int64_t* distinct = distinct_array.data<int64_t>("distinct", {n});
-  int32_t* positions = position_array.data<int32_t>("positions", {n});
-  require(n <= INT32_MAX / kSlotsPerId, "one table takes fewer than 2^30 ids in a call.");
-  require(shards >= 1 && shards <= kBuckets, "there must be 1 to 65536 shards.");
-  const int64_t each = std::clamp<int64_t>(n / kIdsPerPart / shards, 1, kBuckets / shards);
-  const int64_t parts = shards * each, stride = round_up(parts, kCacheLine);
-  threads = std::clamp<int64_t>(n / kIdsPerPart, 1, threads);
-
-  const Scratch memory(n * (sizeof(int64_t) + (2 + kSlotsPerId) * sizeof(int32_t)) + 8);
-  int64_t* keys = memory.as<int64_t>();
-  int32_t *places = reinterpret_cast<int32_t*>(keys + n), *numbers = places + n;
-  int32_t* slots = numbers + n;
-  std::vector<int32_t> next(threads * stride), starts(parts + 1), firsts(parts + 1);
-  std::atomic<int64_t> taken = 0;
-  Barrier barrier;
-  parallel(threads, [&](int thread, int team) {
-    // Until the end, `positions` holds the part of each id.
-    const int64_t begin = n * thread / team, end = n * (thread + 1) / team, factor = parts;
-    int32_t* mine = next.data() + thread * stride;
-    for (int64_t i = begin; i < end; ++i) positions[i] = bucket_of(ids[i]) * factor >> kBucketBits;
-    for (int64_t i = begin; i < end; ++i) ++mine[positions[i]];
-    barrier.wait(team);
-    for (int32_t part = 0, place = 0; thread == 0 && part < parts; starts[++part] = place) {
-      for (int other = 0; other < team; ++other) {
-        place += std::exchange(next[other * stride + part], place);
-      }
-    }
-    barrier.wait(team);
-    for (int64_t i = begin; i < end; ++i) places[mine[positions[i]]++] = i;
-    barrier.wait(team);
-    for (int64_t part; (part = taken++) < parts;) {
-      const int64_t start = starts[part];
-      firsts[part + 1] = number_ids(ids, places + start, starts[part + 1] - start,
-                                    slots + kSlotsPerId * start, keys + start, numbers + start);
-    }
-    barrier.wait(team);
-    if (thread == 0) std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
-    barrier.wait(team);
-    for (int64_t part = 0; part < parts; ++part) {
-      const int32_t first = firsts[part], *last = places + starts[part + 1];
-      if (part % team == thread) {
-        std::copy_n(keys + starts[part], firsts[part + 1] - first, distinct + first);
-      }
-      const int32_t* place = std::lower_bound<const int32_t*>(places + starts[part], last, begin);
-      for (; place < last && *place < end; ++place) {
-        positions[*place] = first + numbers[place - places];
-      }
-    }
-  });
-  std::vector<int64_t> sizes(shards);
-  for (int64_t s = 0; s < shards; ++s) sizes[s] = firsts[(s + 1) * each] - firsts[s * each];
-  return sizes;
-}
-
-// Open addressing over `keys`, the id of each row. A slot is 0, or holds a row plus one in its low
-// bits and some of the hash in the rest, so that a probe seldom reads the wrong key.
-class Index {
+// The rows last used in the same step form a cohort. Eviction takes the oldest cohort first, and
+// within it the lowest hash. That order depends neither on the shards nor on the rows' places.
+class IdIndex {
  public:
-  Index(const Array& slots, const Array& keys)
-      : size_(slots.numel()),
-        slots_(reinterpret_cast<uint32_t*>(slots.data<int32_t>("slots", {slots.numel()}))),
-        keys_(keys.data<int64_t>("keys", {keys.numel()})),
-        row_mask_((uint64_t{1} << std::bit_width(size_)) - 1) {
-    require(uint64_t(keys.numel()) < size_ && size_ <= UINT32_MAX, "the index is full.");
+  int64_t size() const { return map_.size(); }
+  void reserve(int64_t rows) { map_.reserve(rows); }
+
+  // Writes the row of each id, or -1, and returns the number of those.
+  int64_t find(Array id_array, Array row_array, int threads) const {
+    const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
+    int64_t* rows = row_array.data<int64_t>("rows", {n});
+    std::atomic<int64_t> missing = 0;
+    parallel_for(n, 4096, threads, [&](int64_t first, int64_t last) {
+      map_.find(ids + first, last - first, rows + first);
+      missing += std::count(rows + first, rows + last, -1);
+    });
+    return missing;
   }
 
-  // Calls visit(i, hash, guess) for ids[first, last). The guess is the first row with the same tag,
-  // or -1. Slots, and then the keys of the guesses, are prefetched for a block of ids at a time.
-  template <class Visit>
-  void for_each(const int64_t* ids, int64_t first, int64_t last, Visit visit) const {
-    for (; first < last; first += kBlock) {
-      const int64_t block = std::min(kBlock, last - first);
-      uint64_t hashes[kBlock];
-      int64_t guesses[kBlock];
-      for (int64_t i = 0; i < block; ++i) hashes[i] = mix(ids[first + i]);
-      for (int64_t i = 0; i < block; ++i) __builtin_prefetch(slots_ + home(hashes[i], size_));
-      for (int64_t i = 0; i < block; ++i) {
-        guesses[i] = row(probe(hashes[i], [](int64_t) { return true; }));
-        __builtin_prefetch(keys_ + std::max<int64_t>(guesses[i], 0));
-      }
-      for (int64_t i = 0; i < block; ++i) visit(first + i, hashes[i], guesses[i]);
+  // Fills in each row that is -1, with a new one unless its id came earlier. Lists the new rows and
+  // their ids at the start of `new_rows` and `new_ids`, and returns how many there are. Every row
+  // is below the most ids that there have ever been.
+  int64_t add(Array id_array, Array row_array, Array new_row_array, Array new_id_array,
+              int64_t step) {
+    const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
+    int64_t* rows = row_array.data<int64_t>("rows", {n});
+    const int64_t most = std::count(rows, rows + n, -1);
+    int64_t* new_rows = new_row_array.data<int64_t>("new_rows", {most});
+    int64_t* new_ids = new_id_array.data<int64_t>("new_ids", {most});
+    if (!most) return 0;
+    map_.reserve(size() + most);
+    // `new_rows` starts as the places of the missing ids, and is overwritten from behind.
+    for (int64_t i = 0, count = 0; count < most; ++i) new_rows[count] = i, count += rows[i] == -1;
+    const int32_t cohort = ordered_ ? cohort_for(step) : 0;
+    int64_t count = 0;
+    map_.for_each_hash(
+        0, most, [=](int64_t k) { return ids[new_rows[k]]; },
+        [&](int64_t k, uint64_t hash) {
+          const int64_t i = new_rows[k];
+          if ((rows[i] = map_.find(ids[i], hash)) >= 0) return;
+          new_ids[count] = ids[i];
+          new_rows[count++] = rows[i] = map_.insert(ids[i], hash);
+          if (ordered_) join(rows[i], cohort);
+        });
+    if (ordered_) release_if_empty(cohort);
+    return count;
+  }
+
+  // Marks rows as changed, and as used in `step`, or each in its own of `steps`. Skips those < 0.
+  void touch(Array row_array, int64_t step, Array step_array) {
+    const int64_t n = row_array.numel(), *rows = row_array.data<int64_t>("rows", {n});
+    const int64_t* steps = step_array.optional<int64_t>("steps", {n});
+    int32_t cohort = -1;
+    for_each_row(rows, n, [&](int64_t i, Record& record) {
+      record.changed = true;
+      if (!ordered_) return;
+      if (cohort < 0 || (steps && steps[i] != step))
+        cohort = cohort_for(step = steps ? steps[i] : step);
+      if (const int32_t old = record.cohort; old != cohort) join(rows[i], cohort), leave(old);
+    });
+  }
+
+  void mark_all_changed() {
+    for (int64_t row = 0; row < map_.end(); ++row) map_[row].changed = true;
+  }
+
+  // Starts to keep the order of use, as if every row had been used in `step`, or stops.
+  void set_ordered(bool ordered, int64_t step) {
+    if (std::exchange(ordered_, ordered) == ordered) return;
+    cohorts_.clear(), free_cohorts_.clear(), by_step_.clear();
+    const int32_t cohort = ordered && size() ? cohort_for(step) : -1;
+    for (int64_t row = 0; cohort >= 0 && row < map_.end(); ++row) {
+      if (map_[row].live) join(row, cohort);
     }
   }
 
-  int64_t find(int64_t id, uint64_t hash, int64_t guess) const {
-    return guess < 0 || keys_[guess] == id ? guess : row(slot_for(id, hash));
+  // Removes the distinct rows that are not < 0, and returns how many that is.
+  int64_t remove(Array row_array) {
+    const int64_t n = row_array.numel(), *rows = row_array.data<int64_t>("rows", {n});
+    const int64_t before = size();
+    for_each_row(rows, n, [&](int64_t i, Record& record) {
+      erase(rows[i], mix(record.id));
+      if (ordered_) leave(record.cohort);
+    });
+    return before - size();
   }
 
-  // The slot that holds `id`, or the empty one where it belongs.
-  uint32_t& slot_for(int64_t id, uint64_t hash) const {
-    return probe(hash, [=, this](int64_t row) { return keys_[row] == id; });
+  // The step and the size of the oldest cohorts: enough of them to hold `rows`, or else all.
+  std::vector<std::pair<int64_t, int64_t>> oldest(int64_t rows) const {
+    std::vector<std::pair<int64_t, int64_t>> found;
+    for (auto at = by_step_.begin(); at != by_step_.end() && rows > 0; ++at) {
+      rows -= found.emplace_back(at->first, cohorts_[at->second].size).second;
+    }
+    return found;
   }
 
-  // -1 for an empty slot.
-  int64_t row(uint32_t slot) const { return int64_t(slot & row_mask_) - 1; }
+  // Removes every row last used in `step` or before, and returns how many that is.
+  int64_t expire(int64_t step) {
+    const int64_t before = size();
+    while (!by_step_.empty() && by_step_.begin()->first <= step) evict_from_oldest(INT64_MAX);
+    return before - size();
+  }
 
-  void add(uint32_t& slot, int64_t id, uint64_t hash, int64_t row) const {
-    keys_[row] = id;
-    slot = tag(hash) | (row + 1);
+  // Removes the `count` least recently used rows.
+  void evict(int64_t count) {
+    while (!by_step_.empty() && count > 0) count -= evict_from_oldest(count);
+  }
+
+  // Writes the id of each row and, if `steps` is given, the step of its last use.
+  void describe(Array row_array, Array id_array, Array step_array) {
+    const int64_t n = row_array.numel(), *rows = row_array.data<int64_t>("rows", {n});
+    int64_t* ids = id_array.data<int64_t>("ids", {n});
+    int64_t* steps = step_array.optional<int64_t>("steps", {n});
+    require(ordered_ || !steps, "the order of use is not kept.");
+    for_each_row(rows, n, [&](int64_t i, Record& record) {
+      ids[i] = record.id;
+      if (steps) steps[i] = cohorts_[record.cohort].step;
+    });
+  }
+
+  int64_t end() const { return map_.end(); }
+
+  // Writes whether each of the rows from `first` on has an id.
+  void live(int64_t first, Array flag_array) const {
+    const int64_t n = flag_array.numel();
+    bool* flags = flag_array.data<bool>("flags", {n});
+    require(first >= 0 && first + n <= map_.end(), "a row is out of range.");
+    for (int64_t i = 0; i < n; ++i) flags[i] = map_[first + i].live;
+  }
+
+  // Lists the rows, or only the changed ones, by bucket: those of bucket b are at
+  // order[starts[b], starts[b + 1]). `order` has room for every row.
+  void sort_by_bucket(bool only_changed, Array order_array, Array start_array) const {
+    int32_t* order = order_array.data<int32_t>("order", {size()});
+    int64_t* starts = start_array.data<int64_t>("starts", {kBuckets + 1});
+    auto for_each = [&](auto visit) {
+      for (int64_t row = 0; row < map_.end(); ++row) {
+        const Record& record = map_[row];
+        if (record.live && (record.changed || !only_changed)) visit(row, bucket_of(record.id));
+      }
+    };
+    std::fill_n(starts, kBuckets + 1, 0);
+    for_each([&](int64_t, int64_t bucket) { ++starts[bucket + 1]; });
+    std::exclusive_scan(starts, starts + kBuckets + 1, starts, int64_t{0});
+    for_each([&](int64_t row, int64_t bucket) { order[starts[bucket + 1]++] = row; });
+  }
+
+  // The ids of the last checkpoint that have been removed since. Some may have returned.
+  int64_t removed_count() const { return removed_.size(); }
+  void removed(Array id_array) const {
+    std::copy(removed_.begin(), removed_.end(), id_array.data<int64_t>("ids", {removed_count()}));
+  }
+
+  void mark_saved() {
+    for (int64_t row = 0; row < map_.end(); ++row) {
+      if (Record& record = map_[row]; record.changed) record.changed = false, record.saved = true;
+    }
+    removed_ = {};
   }
 
  private:
-  template <class Accept>
-  PADLESS_INLINE uint32_t& probe(uint64_t hash, Accept accept) const {
-    for (uint64_t at = home(hash, size_);; at = at + 1 == size_ ? 0 : at + 1) {
-      uint32_t& slot = slots_[at];
-      if (!slot || ((slot & ~row_mask_) == tag(hash) && accept(row(slot)))) return slot;
+  // `rows` also lists some that have left, until those outnumber the rest. So using a row costs an
+  // append, where a linked list would miss the cache on both its neighbours.
+  struct Cohort {
+    int64_t step = 0, size = 0;
+    std::vector<int32_t> rows;
+    bool sorted = false;  // by descending hash
+  };
+
+  template <class Visit>
+  void for_each_row(const int64_t* rows, int64_t n, Visit visit) {
+    const uint64_t end = map_.end();
+    for (int64_t i = 0; i < n; ++i) {
+      if (i + kRowsAhead < n && uint64_t(rows[i + kRowsAhead]) < end) {
+        __builtin_prefetch(&map_[rows[i + kRowsAhead]]);
+      }
+      if (rows[i] < 0) continue;
+      require(uint64_t(rows[i]) < end && map_[rows[i]].live, "a row has no id.");
+      visit(i, map_[rows[i]]);
     }
   }
 
-  uint32_t tag(uint64_t hash) const { return hash >> 16 & ~row_mask_; }
+  int32_t cohort_for(int64_t step) {
+    if (auto found = by_step_.find(step); found != by_step_.end()) return found->second;
+    if (free_cohorts_.empty()) {
+      require(cohorts_.size() < 1 << 29, "the rows were last used in too many different steps.");
+      cohorts_.emplace_back();
+      free_cohorts_.push_back(cohorts_.size() - 1);
+    }
+    const int32_t number = by_step_[step] = free_cohorts_.back();
+    free_cohorts_.pop_back();
+    cohorts_[number].step = step;
+    return number;
+  }
 
-  uint64_t size_;
-  uint32_t* slots_;
-  int64_t* keys_;
-  uint32_t row_mask_;
+  void release_if_empty(int32_t number) {
+    if (cohorts_[number].size) return;
+    by_step_.erase(cohorts_[number].step);
+    cohorts_[number] = {};
+    free_cohorts_.push_back(number);
+  }
+
+  PADLESS_INLINE void join(int64_t row, int32_t number) {
+    Cohort& cohort = cohorts_[number];
+    cohort.rows.push_back(row);
+    ++cohort.size, cohort.sorted = false;
+    map_[row].cohort = number;
+  }
+
+  // For a row that is no longer in this cohort.
+  PADLESS_INLINE void leave(int32_t number) {
+    Cohort& cohort = cohorts_[number];
+    if (2 * --cohort.size >= std::ssize(cohort.rows)) return;
+    drop_departed(number);
+    cohort.rows.shrink_to_fit();
+    release_if_empty(number);
+  }
+
+  // A row that left and came back is listed twice, so that goes too.
+  void drop_departed(int32_t number) {
+    std::vector<int32_t>& rows = cohorts_[number].rows;
+    const int64_t n = rows.size();
+    if (n == cohorts_[number].size) return;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      if (i + kRowsAhead < n) __builtin_prefetch(&map_[rows[i + kRowsAhead]]);
+      const Record& record = map_[rows[kept] = rows[i]];
+      kept += record.live & (record.cohort == number);
+    }
+    rows.resize(kept);
+    if (kept == cohorts_[number].size) return;
+    std::sort(rows.begin(), rows.end());
+    rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+    cohorts_[number].sorted = false;
+  }
+
+  // Removes up to `most` rows, and returns how many.
+  int64_t evict_from_oldest(int64_t most) {
+    const int32_t number = by_step_.begin()->second;
+    Cohort& cohort = cohorts_[number];
+    const int64_t count = std::min(most, cohort.size);
+    if (!cohort.sorted) {
+      drop_departed(number);
+      if (count < cohort.size) move_lowest_to_end(cohort, count);
+    }
+    // The last `count` members are in the last `count` entries, or further if some have left.
+    for (int64_t left = count; left > 0;) {
+      const int64_t n = cohort.rows.size(), first = n - left;
+      const int32_t* rows = cohort.rows.data();
+      map_.for_each_hash(
+          first, n, [&](int64_t i) { return map_[rows[i]].id; },
+          [&](int64_t i, uint64_t hash) {
+            if (i + kIdBlock < n) __builtin_prefetch(&map_[rows[i + kIdBlock]]);
+            if (map_[rows[i]].live && map_[rows[i]].cohort == number) erase(rows[i], hash), --left;
+          });
+      cohort.rows.resize(first);
+    }
+    cohort.size -= count;
+    release_if_empty(number);
+    return count;
+  }
+
+  void move_lowest_to_end(Cohort& cohort, int64_t count) {
+    std::vector<int32_t>& rows = cohort.rows;
+    const int64_t n = rows.size();
+    // A large cohort, as from an import, lasts many steps and is sorted once for all of them.
+    if ((cohort.sorted = n > 8 * count)) {
+      std::vector<std::pair<uint64_t, int32_t>> keyed(n);
+      for (int64_t i = 0; i < n; ++i) keyed[i] = {mix(map_[rows[i]].id), rows[i]};
+      std::sort(keyed.begin(), keyed.end(), std::greater());
+      for (int64_t i = 0; i < n; ++i) rows[i] = keyed[i].second;
+      return;
+    }
+    // Hashes are evenly spread, so a histogram finds the threshold with no unpredictable branch.
+    std::vector<uint64_t> hashes(n), near;
+    for (int64_t i = 0; i < n; ++i) hashes[i] = mix(map_[rows[i]].id);
+    uint64_t low = UINT64_MAX, high = 0;
+    for (uint64_t hash : hashes) low = std::min(low, hash), high = std::max(high, hash);
+    const int shift = std::max(int(std::bit_width(high - low)) - 8, 0);
+    int64_t sizes[256] = {}, rank = count;
+    for (uint64_t hash : hashes) ++sizes[(hash - low) >> shift];
+    uint64_t bin = 0;
+    while (rank >= sizes[bin]) rank -= sizes[bin++];
+    for (uint64_t hash : hashes) {
+      if ((hash - low) >> shift == bin) near.push_back(hash);
+    }
+    std::nth_element(near.begin(), near.begin() + rank, near.end());
+    std::vector<int32_t> parted(n);
+    for (int64_t i = 0, stays = 0, goes = n - count; i < n; ++i) {
+      const int64_t is_low = hashes[i] < near[rank];
+      parted[stays + (-is_low & (goes - stays))] = rows[i];
+      goes += is_low, stays += 1 - is_low;
+    }
+    rows = std::move(parted);
+  }
+
+  void erase(int64_t row, uint64_t hash) {
+    if (map_[row].saved) removed_.push_back(int64_t{map_[row].id});
+    map_.erase(row, hash);
+  }
+
+  IdMap map_;
+  bool ordered_ = false;
+  std::vector<Cohort> cohorts_;
+  std::vector<int32_t> free_cohorts_;
+  std::map<int64_t, int32_t> by_step_;
+  std::vector<int64_t> removed_;
 };
 
-// Writes the row of each id, or -1, and returns the number of those.
-int64_t find_rows(Array slots, Array keys, Array id_array, Array row_array, int threads) {
-  const Index index(slots, keys);
-  const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
-  int64_t* rows = row_array.data<int64_t>("rows", {n});
-  std::atomic<int64_t> missing = 0;
-  parallel_for(n, 4096, threads, [&](int64_t first, int64_t last) {
-    index.for_each(ids, first, last, [&](int64_t i, uint64_t hash, int64_t guess) {
-      rows[i] = index.find(ids[i], hash, guess);
-    });
-    missing += std::count(rows + first, rows + last, -1);
-  });
-  return missing;
+template <class Method>
+void def_method(nb::class_<IdIndex>& type, const char* name, Method method, auto... arguments) {
+  type.def(name, method, nb::call_guard<nb::gil_scoped_release>(), arguments...);
 }
 
-// Gives each id that has none the next row after the `count` in use, and returns the new count.
-// With `rows`, it visits only the ids whose row is -1 there, and fills those in.
-int64_t add_rows(Array slots, Array keys, int64_t count, Array id_array, Array row_array) {
-  const Index index(slots, keys);
-  const int64_t n = id_array.numel(), *ids = id_array.data<int64_t>("ids", {n});
-  int64_t* rows = row_array.optional<int64_t>("rows", {n});
-  const int64_t most = rows ? std::count(rows, rows + n, -1) : n;
-  require(count >= 0 && count + most <= keys.numel(), "the index has no room for these ids.");
-  index.for_each(ids, 0, n, [&](int64_t i, uint64_t hash, int64_t) {
-    if (rows && rows[i] != -1) return;
-    uint32_t& slot = index.slot_for(ids[i], hash);
-    if (!slot) index.add(slot, ids[i], hash, count++);
-    if (rows) rows[i] = index.row(slot);
-  });
-  return count;
-}
+}  // namespace PADLESS_BUILD
 
-// Each element is the sum of four random 16-bit numbers, centred and scaled. That is near to normal
-// and, being rounded only once, the same on every machine.
-template <class T>
-void initial_row(T* out, int64_t width, int64_t id, uint64_t seed, Wide<T> scale) {
-  const uint64_t key = mix(mix(id) ^ seed);
-  for (int64_t first = 0; first < width; first += kBlock) {
-    const int64_t block = std::min(kBlock, width - first);
-    Wide<T> sums[kBlock];
-    for (int64_t c = 0; c < block; ++c) {
-      const uint64_t bits = mix(key + (first + c) * kGolden);
-      const uint64_t pairs = (bits & 0xffff0000ffff) + (bits >> 16 & 0xffff0000ffff);
-      sums[c] = int32_t(pairs + (pairs >> 32)) - 2 * 0xffff;
-    }
-    copy_row(out + first, sums, block, scale);
-  }
-}
-
-// out[i] = table[rows[i]], or the initial row of ids[i] where rows[i] is -1 or `rows` is None.
-void read_rows(Array table_array, Array row_array, Array id_array, uint64_t seed, double scale,
-               Array out_array, int threads) {
-  with_float_type(out_array, [&]<class T>(T) {
-    const int64_t n = id_array.numel(), width = out_array.size(1), height = table_array.size(0);
-    const T* table = table_array.data<T>("the table", {height, width});
-    const int64_t* ids = id_array.data<int64_t>("ids", {n});
-    const int64_t* rows = row_array.optional<int64_t>("rows", {n});
-    T* out = out_array.data<T>("out", {n, width});
-    auto stored = [=](int64_t i) { return rows && uint64_t(rows[i]) < uint64_t(height); };
-    parallel_for(n, 1 + 65536 / row_cost(width), threads, [=](int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) {
-        if (i + kRowsAhead < last && stored(i + kRowsAhead)) {
-          prefetch_row(table + rows[i + kRowsAhead] * width, width);
-        }
-        if (stored(i)) {
-          copy_row(out + i * width, table + rows[i] * width, width);
-        } else {
-          initial_row(out + i * width, width, ids[i], seed, scale);
-        }
-      }
-    });
-  });
-}
-
-}  // namespace
+void bind_id_routing(nb::module_& m);
+void bind_id_rows(nb::module_& m);
 
 void bind_id_index(nb::module_& m) {
-  def_kernel(m, "sort_by_bucket", sort_by_bucket);
-  def_kernel(m, "route_ids", route_ids);
-  def_kernel(m, "find_rows", find_rows);
-  def_kernel(m, "add_rows", add_rows);
-  def_kernel(m, "read_rows", read_rows);
+  using PADLESS_BUILD::IdIndex;
+  nb::set_leak_warnings(false);  // a cluster may well be alive when the interpreter exits
+  nb::class_<IdIndex> type(m, "IdIndex");
+  type.def(nb::init<>()).def("__len__", &IdIndex::size).def("end", &IdIndex::end);
+  type.def("removed_count", &IdIndex::removed_count).def("oldest", &IdIndex::oldest);
+  def_method(type, "reserve", &IdIndex::reserve);
+  def_method(type, "find", &IdIndex::find);
+  def_method(type, "add", &IdIndex::add);
+  def_method(type, "touch", &IdIndex::touch, nb::arg(), nb::arg(), nb::arg().none());
+  def_method(type, "mark_all_changed", &IdIndex::mark_all_changed);
+  def_method(type, "set_ordered", &IdIndex::set_ordered);
+  def_method(type, "remove", &IdIndex::remove);
+  def_method(type, "expire", &IdIndex::expire);
+  def_method(type, "evict", &IdIndex::evict);
+  def_method(type, "describe", &IdIndex::describe, nb::arg(), nb::arg(), nb::arg().none());
+  def_method(type, "live", &IdIndex::live);
+  def_method(type, "sort_by_bucket", &IdIndex::sort_by_bucket);
+  def_method(type, "removed", &IdIndex::removed);
+  def_method(type, "mark_saved", &IdIndex::mark_saved);
+  bind_id_routing(m);
+  bind_id_rows(m);
 }
 
 }  // namespace padless

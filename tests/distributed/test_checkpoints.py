@@ -12,16 +12,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from checkpoints import after_first_call, assert_same_tables, rewrite
 from rank_programs import contents
 from torch.testing import assert_close
 
 from padless.distributed import CheckpointError, Cluster, _checkpoint, _files, _manifest, _shard
 
 SAMPLE = Path(__file__).parent / "checkpoint_v1"
-
-
-def assert_same_tables(cluster, expected):
-    assert_close(contents(cluster), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
@@ -123,14 +120,6 @@ def test_no_checkpoint_is_a_file_not_found_error(tmp_path):
         Cluster.local().load(tmp_path / "nothing")
 
 
-def rewrite(sample, edit):
-    """Change the manifest, and make its checksum right again."""
-    manifest = json.loads((sample / "manifest.json").read_text())
-    edit(manifest)
-    manifest["sha256"] = _manifest.checksum(manifest)
-    (sample / "manifest.json").write_text(json.dumps(manifest))
-
-
 def first_file(manifest):
     return manifest["tables"][0]["files"][0]
 
@@ -138,7 +127,7 @@ def first_file(manifest):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=2), "format version 2"),
+        (lambda m: m.update(version=3), "format version 3"),
         (lambda m: m.update(folder="../checkpoint/" + m["folder"]), "does not have the form"),
         (lambda m: first_file(m).update(file="../x.safetensors"), "does not have the form"),
         (lambda m: m["extra"][0].update(file="/x.safetensors"), "does not have the form"),
@@ -261,18 +250,6 @@ def test_a_save_that_could_not_be_loaded_is_refused(sample):
     with pytest.raises(TypeError, match="step must be an integer"):
         cluster.save(sample)
     assert Cluster.local().load(sample)["epoch"] == 3
-
-
-def after_first_call(monkeypatch, owner, name, action):
-    original = getattr(owner, name)
-
-    def call(*args):
-        monkeypatch.undo()
-        result = original(*args)
-        action()
-        return result
-
-    monkeypatch.setattr(owner, name, call)
 
 
 @pytest.mark.parametrize(

@@ -118,12 +118,12 @@ def test_a_layer_call_is_one_exchange_in_which_each_id_travels_once(monkeypatch)
     layer = columns.DenseFeatures(
         [*cluster.shared_embeddings([a, c], 2, "sum"), cluster.embedding_column(b, 3)]
     )
-    asked, ask = [], cluster._engine.ask
-    monkeypatch.setattr(cluster._engine, "ask", lambda *args: asked.append(args[1]) or ask(*args))
+    asked, ask = [], cluster._engine.ask_all
+    monkeypatch.setattr(cluster._engine, "ask_all", lambda r: asked.extend(r) or ask(r))
     batch = {"a": [[5, 5], [2**61]], "b": [[5], [5]], "c": [[2**61, 6], [-1]]}
     output = layer(layer.encode(batch))
     assert len(asked) == 1
-    assert sum(len(ids) for request in asked[0] for ids in request.ids) == 4
+    assert sum(len(ids) for request in asked[0].messages for ids in request.ids) == 4
     five, six, far = cluster.tables["a_c_shared_embedding"].read([5, 6, 2**61])
     assert_near(
         output[0], torch.cat([2 * five, cluster.tables["b_embedding"].read([5])[0], far + six])

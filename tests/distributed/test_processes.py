@@ -1,9 +1,11 @@
 """Clusters of real processes, and what happens when one dies, freezes or disagrees."""
 
+import functools
 import json
 import signal
 import subprocess
 import sys
+import tempfile
 from datetime import timedelta
 
 import pytest
@@ -45,6 +47,7 @@ def test_where_the_shards_are_changes_no_bit(undisturbed, way, servers):
         assert_identical(state, undisturbed[1])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("death", programs.DEATHS)
 def test_a_run_that_is_killed_and_restarted_ends_bit_identical(undisturbed, tmp_path, death):
     outcomes = launch(4, programs.train_and_die, tmp_path, death)
@@ -58,6 +61,37 @@ def test_a_run_that_is_killed_and_restarted_ends_bit_identical(undisturbed, tmp_
     assert resumed_at == 2
     assert_identical(state, undisturbed[1])
     assert len(list(tmp_path.iterdir())) == 2  # the manifest, and its folder alone
+
+
+@functools.cache
+def bounded_run(servers, staleness):
+    with tempfile.TemporaryDirectory() as path:
+        run = (programs.on_trainers, servers, programs.train_bounded, path, staleness)
+        return succeeded(launch(2 + servers, *run))[0][1]
+
+
+@pytest.mark.parametrize("staleness", [None, 1])
+def test_policies_and_overlap_give_the_same_bits_wherever_the_shards_are(staleness):
+    assert bounded_run(1, staleness)["counts"].count_nonzero() == 4  # all but deletions
+    assert_identical(bounded_run(0, staleness), bounded_run(1, staleness))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("death", "staleness"), list(zip(programs.BOUNDED_DEATHS, [1, None, None, 1, 1], strict=True))
+)
+def test_a_kill_in_a_delta_a_compaction_or_an_eviction_changes_no_bit(tmp_path, death, staleness):
+    last_saved, rank, *_ = programs.BOUNDED_DEATHS[death]
+    outcomes = launch(4, programs.train_bounded_and_die, tmp_path, staleness, death)
+    assert outcomes.pop(rank) == -signal.SIGKILL
+    for outcome in outcomes:
+        assert isinstance(outcome, ClusterError)
+        assert "another rank has died" in str(outcome)
+
+    run = (programs.on_trainers, 3, programs.train_bounded, tmp_path, staleness)
+    resumed_at, state = succeeded(launch(5, *run))[0]
+    assert resumed_at == last_saved or (last_saved is None and 0 < resumed_at < 12)
+    assert_identical(state, bounded_run(1, staleness))
 
 
 def test_resharding_from_two_to_three_to_one_changes_nothing(undisturbed, tmp_path):
@@ -81,9 +115,9 @@ def test_a_full_disk_or_a_bad_file_on_one_rank_loses_nothing(tmp_path, full_rank
     assert outcomes == ["checked", "checked", None, None]
 
 
-@pytest.mark.parametrize("rank", [1, 2], ids=["trainer", "server"])
-def test_a_frozen_rank_gives_the_others_an_error_after_the_timeout(rank):
-    outcomes = launch(3, programs.freeze, rank, 4, frozen=[rank])
+@pytest.mark.parametrize(("rank", "shared_memory"), [(1, True), (2, False)])
+def test_a_frozen_rank_gives_the_others_an_error_after_the_timeout(rank, shared_memory):
+    outcomes = launch(3, programs.freeze, rank, 4, shared_memory, frozen=[rank])
     del outcomes[rank]
     messages, seconds = zip(*succeeded(outcomes), strict=True)
     # Once one rank has given up, another may see that first.
@@ -127,6 +161,10 @@ def test_tables_of_different_dtypes_share_a_message(assorted):
 
 def test_threads_of_each_trainer_get_the_right_rows(assorted):
     assert assorted[0][2]
+
+
+def test_overlap_and_clipping_average_over_trainers_with_uneven_data(assorted):
+    assert assorted[0][3] == ([0, 0, -1, -2], -3, 1 + 1.5 + 0.5)
 
 
 def test_the_timeout_of_the_process_group_is_kept(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from support import assert_near
 
 import padless
 from padless import Ragged
-from padless.distributed import Cluster, ClusterError, _ids, _store
+from padless.distributed import Cluster, ClusterError, _ids, _initializers, _store
 from padless.distributed._memory import Growable
 
 EXTREMES = [0, -1, 5, 2**40 + 5, 2**63 - 1, -(2**63)]
@@ -61,7 +61,9 @@ def test_routing_sends_each_id_once_to_the_shard_of_its_bucket(backend, ids, sha
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_initial_rows_have_the_same_bits_on_every_back_end(backend, dtype):
     table = Cluster.local(3).embedding("t", 67, dtype=dtype, init_std=0.3).table
-    assert torch.equal(table.read(IDS), _ids.initial_rows(IDS, 67, table._spec.seed, 0.3, dtype))
+    assert torch.equal(
+        table.read(IDS), _initializers.initial_rows(IDS, 67, table._spec.seed, 0.3, dtype)
+    )
 
 
 def test_a_new_row_depends_on_seed_table_and_id_alone():
@@ -103,9 +105,9 @@ def test_a_table_keeps_its_rows_as_it_grows_and_strided_ids_spread_evenly(backen
 def test_growing_leaves_an_older_view_readable():
     array = Growable((2,), torch.float32)
     array.reserve(3)
-    view = array.view(3).fill_(7)
+    view = array.tensor[:3].fill_(7)
     array.reserve(2**21)
-    assert view.tolist() == array.view(3).tolist() == [[7, 7]] * 3
+    assert view.tolist() == array.tensor[:3].tolist() == [[7, 7]] * 3
 
 
 @pytest.mark.parametrize(("name", "optimizer_class", "options"), OPTIMIZERS)

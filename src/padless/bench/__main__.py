@@ -26,6 +26,7 @@ SUITES = [
     "columns",
     "block_lstm",
     "distributed",
+    "table_policies",
 ]
 
 

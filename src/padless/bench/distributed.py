@@ -119,12 +119,12 @@ def _traffic_rows(cluster: Cluster, settings: Settings) -> Iterator[Row]:
 def _large_row(rows: int) -> Row:
     cluster = Cluster.local(LARGE_SHARDS)
     layer = cluster.embedding_bag("large", LARGE_DIM, "sum", optimizer="adagrad")
-    empty = _resident("VmRSS")
+    empty = resident_bytes("VmRSS")
     for start in range(0, rows, 100_000):
         ids = torch.arange(start, min(start + 100_000, rows)) * (LARGE_SHARDS << 20)
         layer(ids.view(-1, 10)).sum().backward()
         cluster.step()
-    stored, grown = 2 * rows * LARGE_DIM * 4, _resident("VmHWM")
+    stored, grown = 2 * rows * LARGE_DIM * 4, resident_bytes("VmHWM")
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         cluster.save(folder)
@@ -133,14 +133,14 @@ def _large_row(rows: int) -> Row:
     notes = {
         "rows + state, MB": f"{stored / 1e6:.0f}",
         "peak memory": f"{(grown - empty) / stored:.2f}x",
-        "while saving": f"{(_resident('VmHWM') - empty) / stored:.2f}x",
+        "while saving": f"{(resident_bytes('VmHWM') - empty) / stored:.2f}x",
         "largest / smallest shard": f"{max(sizes) / min(sizes):.3f}",
     }
     name = f"{sum(sizes):,} strided ids, dim {LARGE_DIM}, {LARGE_SHARDS} shards"
     return Row("Saving a large table with Adagrad's state", name, {"padless": ms}, notes=notes)
 
 
-def _resident(field: str) -> float:
+def resident_bytes(field: str) -> float:
     """This process's memory in bytes, now or at its peak."""
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s*(\d+) kB", status.read_text() if status.exists() else "")

@@ -1,10 +1,9 @@
 """The trainers' side of saving and loading. Both are atomic."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from padless._core.late_errors import check_errors
 from padless.distributed import _directory, _extra, _files, _manifest
@@ -13,73 +12,92 @@ from padless.distributed._errors import CheckpointError
 from padless.distributed._ids import bucket_range
 from padless.distributed._manifest import Manifest
 from padless.distributed._spec import Spec
+from padless.distributed._store import COUNTERS, SUMMED_COUNTERS
 from padless.distributed._wire import Message
 
-_LOAD_ATTEMPTS = 20  # each of which another job's save overtook
+MAX_DELTAS = 20  # in a chain
 
 
-def save(engine: Engine, path: Path, step: int, specs: Sequence[Spec], extra: Any) -> None:
-    """Write a new folder beside the last one, and then switch the manifest over to it."""
-    leads = engine.rank == 0
+class Loaded(NamedTuple):
+    folder: str
+    step: int
+    specs: list[Spec]
+    extra: Any
+
+
+def save(
+    engine: Engine, path: Path, step: int, specs: Sequence[Spec], extra: Any, base: str | None
+) -> str:
+    """Write a new folder, switch the manifest over to it, and return its name.
+
+    Args:
+        base: For a delta, the folder that the shards last saved or loaded.
+    """
+    leads, parents = engine.rank == 0, []
+
+    def begin() -> tuple[str, bool]:
+        name = _directory.new_folder(path, step, locks)
+        parents.extend(_chain_to_extend(path, base, specs) if base else [])
+        return name, bool(parents)
+
     engine.gather("save", check_errors)  # a bad lookup on a GPU may have spoiled the gradients
     with ExitStack() as locks:
-        names = engine.gather(
-            f"save to {path}", lambda: leads and _directory.new_folder(path, step, locks)
-        )
-        folder = path / names[0]
+        name, delta = engine.gather(f"save to {path}", lambda: leads and begin())[0]
         try:
-            extras = _write_extra(engine, folder, extra)
-            tables = _write_tables(engine, folder, specs)
-            contents = {"step": step, "folder": folder.name, "extra": extras, "tables": tables}
+            contents = {"step": step, "folder": name, "parents": parents}
+            contents["extra"] = _write_extra(engine, path / name, extra)
+            contents["tables"] = _write_tables(engine, path / name, specs, delta)
             engine.gather("save", lambda: _commit(path, contents) if leads else None)
         except Exception:
-            if leads and folder.name.encode() not in _directory.manifest_bytes(path):
-                _directory.remove(folder)
+            if leads and name.encode() not in _directory.manifest_bytes(path):
+                _directory.remove(path / name)
             raise
+    engine.ask({"op": "mark_saved"})
+    return name
 
 
-def load(engine: Engine, path: Path, live: Mapping[str, Spec]) -> tuple[int, list[Spec], Any]:
-    """The step, the tables and the extra state. It starts again if a save overtakes it."""
-
+def load(engine: Engine, path: Path, live: Mapping[str, Spec]) -> Loaded:
     def versions() -> list[str]:
-        return engine.gather(f"load from {path}", lambda: _version(path))
+        return engine.gather(f"load from {path}", lambda: _directory.version(path))
 
-    for _ in range(_LOAD_ATTEMPTS):
-        before = versions()
-        try:
-            with ExitStack() as locks:
-                return _load(engine, path, live, locks)
-        except CheckpointError:
-            if versions() == before:
-                raise
-    raise CheckpointError(f"{path} was replaced by another job during {_LOAD_ATTEMPTS} loads.")
+    return _directory.consistently(path, versions, lambda locks: _load(engine, path, live, locks))
 
 
-def _version(path: Path) -> str:
-    with suppress(OSError):
-        return hashlib.sha256(_directory.manifest_bytes(path)).hexdigest()
-    return ""
+def _chain_to_extend(path: Path, base: str, specs: Sequence[Spec]) -> list[Manifest]:
+    """The parents of a delta, or none if the save must be a full one."""
+    try:
+        manifest = _manifest.read(path)
+        _directory.check_complete(path, manifest)
+    except (CheckpointError, FileNotFoundError):
+        return []
+    saved = [Spec.from_fields(table) for table in manifest["tables"]]
+    stored, wanted = ({s.name: _files.columns_of(s) for s in each} for each in (saved, specs))
+    chain = _manifest.as_parents(manifest)
+    full, *deltas = (
+        sum(entry["bytes"] for entries in link["files"].values() for entry in entries)
+        for link in chain
+    )
+    # Compaction: a load reads at most about twice what it would of a full save.
+    is_long = len(deltas) >= MAX_DELTAS or sum(deltas) > full
+    return [] if manifest["folder"] != base or stored != wanted or is_long else chain
 
 
-def _load(
-    engine: Engine, path: Path, live: Mapping[str, Spec], locks: ExitStack
-) -> tuple[int, list[Spec], Any]:
+def _load(engine: Engine, path: Path, live: Mapping[str, Spec], locks: ExitStack) -> Loaded:
     """The shards switch to the new rows only once all of them have read theirs."""
     held: dict[str, Any] = {}
 
     def read() -> str | None:
         try:
-            manifest = held["manifest"] = _manifest.read(path)
+            manifest = held["manifest"] = _directory.read_manifest(path)
         except FileNotFoundError:
-            held["absent"] = _directory.no_manifest(path)
-            if isinstance(held["absent"], CheckpointError):
-                raise held["absent"] from None
             return None
         held["specs"] = _fitting_specs(path, manifest, live)
         if engine.rank == 0:
-            locks.enter_context(_directory.locked(path / manifest["folder"], exclusive=False))
-            _check_present(path, manifest)
-        held["extra"] = _read_extra(engine, path / manifest["folder"], manifest["extra"])
+            _directory.lock_for_reading(path, manifest, locks)
+            _directory.check_complete(path, manifest)
+        entries = manifest["extra"]
+        own = entries[engine.rank] if len(entries) == engine.trainers else None
+        held["extra"] = read_extra(path / manifest["folder"], own or entries[0])
         return manifest["sha256"]
 
     # To a caller FileNotFoundError means "start afresh", so it needs every trainer to agree.
@@ -87,21 +105,22 @@ def _load(
     if len(set(checksums)) > 1:
         raise CheckpointError(f"{path / _manifest.NAME} is not the same file on every trainer.")
     if checksums[0] is None:
-        raise held["absent"]
-    manifest = held["manifest"]
-    requests = [Message(_share(manifest, shard, engine.shards)) for shard in range(engine.shards)]
-    call = {"op": "load", "folder": str(path / manifest["folder"])}
-    engine.ask(call, requests if engine.rank == 0 else None)
+        raise _directory.nothing_saved(path)
+    manifest, shards = held["manifest"], engine.shards
+    requests = [Message(_share(path, manifest, shard, shards)) for shard in range(shards)]
+    engine.ask({"op": "load"}, requests if engine.rank == 0 else None)
     _finish_job(engine, adopt=True)
-    return manifest["step"], held["specs"], held["extra"]
+    return Loaded(manifest["folder"], manifest["step"], held["specs"], held["extra"])
 
 
-def _write_tables(engine: Engine, folder: Path, specs: Sequence[Spec]) -> list[Manifest]:
-    tables: list[Manifest] = []
-    for spec in specs:
-        steps = engine.ask({"op": "count", "table": spec.name})[0].data["steps"]
-        tables.append(spec._asdict() | {"steps": steps, "files": []})
-    engine.ask({"op": "save", "folder": str(folder), "tables": [spec.name for spec in specs]})
+def _write_tables(engine: Engine, folder: Path, specs: Sequence[Spec], delta: bool) -> list[Any]:
+    names, tables = [spec.name for spec in specs], []
+    answers = engine.ask({"op": "count", "tables": names})
+    for spec, *shards in zip(specs, *(answer.data for answer in answers), strict=True):
+        counters = {name: sum(each[name] for each in shards) for name in SUMMED_COUNTERS}
+        counters |= {name: shards[0][name] for name in COUNTERS if name not in counters}
+        tables.append(spec._asdict() | counters | {"files": []})
+    engine.ask({"op": "save", "folder": str(folder), "tables": names, "delta": delta})
     for number, entry in _finish_job(engine, adopt=False):
         tables[number]["files"].append(entry)
     return tables
@@ -142,9 +161,8 @@ def _write_extra(engine: Engine, folder: Path, extra: Any) -> list[_files.Entry 
     return entries
 
 
-def _read_extra(engine: Engine, folder: Path, entries: Sequence[_files.Entry | None]) -> Any:
-    own = entries[engine.rank] if len(entries) == engine.trainers else None
-    if (entry := own or entries[0]) is None:
+def read_extra(folder: Path, entry: _files.Entry | None) -> Any:
+    if entry is None:
         return None
     tensors = _files.read_tensors(folder, entry)
     try:
@@ -154,15 +172,9 @@ def _read_extra(engine: Engine, folder: Path, entries: Sequence[_files.Entry | N
 
 
 def _commit(path: Path, contents: Manifest) -> None:
-    _check_present(path, contents)
+    _directory.check_complete(path, contents)
     _manifest.commit(path, contents)
     _directory.remove_unused(path)
-
-
-def _check_present(path: Path, manifest: Manifest) -> None:
-    entries = [entry for table in manifest["tables"] for entry in table["files"]]
-    for entry in filter(None, [*manifest["extra"], *entries]):
-        _files.check_present(path / manifest["folder"], entry)
 
 
 def _fitting_specs(path: Path, manifest: Manifest, live: Mapping[str, Spec]) -> list[Spec]:
@@ -181,11 +193,14 @@ def _fitting_specs(path: Path, manifest: Manifest, live: Mapping[str, Spec]) -> 
     return list(saved.values())
 
 
-def _share(manifest: Manifest, shard: int, shards: int) -> list[Manifest]:
-    """The manifest's tables, each with only the files that a shard needs."""
-    buckets = bucket_range(shard, shards)
+def _share(path: Path, manifest: Manifest, shard: int, shards: int) -> list[Manifest]:
+    """The manifest's tables, each with `links`: the folders, and the files that a shard needs."""
+    buckets, chain = bucket_range(shard, shards), _manifest.as_parents(manifest)
 
     def needed(entry: _files.Entry) -> bool:
         return entry["buckets"][0] < buckets.stop and entry["buckets"][1] > buckets.start
 
-    return [table | {"files": list(filter(needed, table["files"]))} for table in manifest["tables"]]
+    def links(name: str) -> list[Any]:
+        return [[str(path / x["folder"]), list(filter(needed, x["files"][name]))] for x in chain]
+
+    return [table | {"files": None, "links": links(table["name"])} for table in manifest["tables"]]

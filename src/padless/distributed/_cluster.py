@@ -3,23 +3,28 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from padless import columns
 from padless._core.checks import check_integer
 from padless.distributed import _checkpoint, _groups
 from padless.distributed._columns import TableColumn, sharded_column
 from padless.distributed._engine import Engine, GroupEngine, LocalEngine, serialized
+from padless.distributed._errors import CheckpointError
+from padless.distributed._eviction import enforce_bounds
+from padless.distributed._gradients import Gradients
 from padless.distributed._ids import BUCKETS, as_keys
 from padless.distributed._layers import ShardedEmbedding, ShardedEmbeddingBag
+from padless.distributed._overlap import Overlap
 from padless.distributed._spec import Spec, check_amount, check_name, revised_spec
-from padless.distributed._table import ShardedTable, push
+from padless.distributed._table import ShardedTable
 from padless.ops.tables import mode_number, norm_limit
 
 Batch = TypeVar("Batch")
@@ -50,6 +55,8 @@ class Cluster:
         self.trainer_group, self.steps = trainer_group, 0
         self._tables: dict[str, ShardedTable] = {}
         self._declared: set[str] = set()  # the others came from a checkpoint
+        self._gradients = Gradients(engine, self._tables)
+        self._last_saved: str | None = None  # the folder that a delta would follow
 
     @classmethod
     def local(cls, shards: int = 1, seed: int = 0) -> "Cluster":
@@ -141,13 +148,21 @@ class Cluster:
             padding_idx: An id that gets no gradient, and whose row starts as zeros.
             max_norm: Longer rows are scaled down to this length as they are read.
             options: `optimizer`: "sgd", "adagrad" (the default), "rowwise_adagrad", "adam" or
-                "adamw", with `lr` and its other arguments as in `padless.optim`; `dtype`; and
-                `init_std`, the deviation of new rows, by default `1 / sqrt(dim)`.
+                "adamw", with `lr` and its other arguments as in `padless.optim`.
+                `dtype`. For new rows, `init_std` (by default `1 / sqrt(dim)`) or `initializer`:
+                a name such as "uniform", a number, or a function that fills a tensor.
+                `admit_after`: the steps in which an id must be trained on to get a row.
+                `ttl`: the steps without a use after which it loses that.
+                `capacity`: the most rows after a step; the least recently used go.
+                `max_candidates`: the most ids that are counted towards `admit_after`.
         """
         padding_idx = _check_lookup("Cluster.embedding", padding_idx, max_norm)
         spec = self._spec_for("Cluster.embedding", name, dim, options)
-        is_new, table = name not in self._tables, self._declare(spec)
-        if is_new and padding_idx is not None:
+        is_new = name not in self._tables
+        if padding_idx is not None and name not in self._declared:
+            spec = spec._replace(padding=tuple(sorted({*spec.padding, padding_idx})))
+        table = self._declare(spec)
+        if is_new and padding_idx is not None and not spec.policies:
             table.write([padding_idx], torch.zeros(1, dim, device="cpu"))
         return ShardedEmbedding(table, table.dtype, padding_idx, max_norm)
 
@@ -219,14 +234,64 @@ class Cluster:
         Args:
             scale: Multiplies the gradients first, as to undo the scaling of a loss.
         """
-        push(self._engine, list(self._tables.values()), check_amount("step", "scale", scale))
+        step = self._gradients.step_request(check_amount("step", "scale", scale))
+        after = enforce_bounds(table._spec for table in self._tables.values())
+        if self._engine.overlap:
+            self._engine.overlap.send([step], after)
+        else:
+            self._engine.ask_all([step, *after])
         self.steps += 1
 
     @serialized
     def zero_grad(self) -> None:
         """Drop this trainer's gradients since the last step. `step` does that too."""
-        for table in self._tables.values():
-            table._pending = []
+        self._gradients.drop()
+
+    @serialized
+    def clip_grad_norm_(
+        self,
+        parameters: Tensor | Iterable[Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+    ) -> Tensor:
+        """Clip the gradients of dense parameters and of every table by their joint norm.
+
+        Returns:
+            That norm before clipping, with the tables' gradients averaged over the trainers.
+        """
+        return self._gradients.clip_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+
+    @serialized
+    def unscale_(
+        self, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        """`scaler.unscale_(optimizer)`, for the tables too.
+
+        If any of these gradients is not finite, neither `scaler.step(optimizer)` nor the next
+        `step` here applies them, and `scaler.update()` lowers the scale.
+        """
+        self._gradients.unscale(scaler, optimizer)
+
+    def overlap(
+        self,
+        batches: Iterable[Batch],
+        lookups: Callable[[Batch], Iterable[tuple[nn.Module, Any]] | Mapping[nn.Module, Any]],
+        *,
+        staleness: int = 1,
+        empty: Batch | None = None,
+    ) -> Iterator[Batch]:
+        """Yield batches whose rows have been fetched ahead. In this loop `step` does not wait.
+
+        Args:
+            lookups: Gives the sharded layers that a batch will call, each with its input.
+            staleness: A batch's rows lack the updates of exactly this many batches before it.
+            empty: As in `lockstep`, for trainers that have different numbers of batches.
+        """
+        staleness = check_integer("Cluster.overlap", "staleness", staleness, 0, 1024)
+        if not callable(lookups):
+            raise TypeError(f"Cluster.overlap: lookups must be a function, got {lookups!r:.80}.")
+        return Overlap(self._engine, lookups, staleness).run(batches, empty)
 
     def lockstep(self, batches: Iterable[Batch], empty: Batch) -> Iterator[Batch]:
         """Yield this trainer's batches, and then `empty` until no trainer has any left."""
@@ -242,20 +307,26 @@ class Cluster:
         self._engine.gather("barrier", lambda: None)
 
     @serialized
-    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, delta: bool = False) -> None:
         """Replace the checkpoint in a directory, atomically. If this fails, the old one is whole.
 
         Args:
             path: A directory that every rank can see.
             extra: This trainer's own state: tensors, arrays, numbers and strings, in dicts, lists
                 and tuples.
+            delta: Write only the rows that have changed since this cluster last saved or loaded,
+                if that checkpoint is the directory's. A long chain is replaced by a full save.
         """
         specs = [table._spec for table in self._tables.values()]
-        _checkpoint.save(self._engine, Path(path).absolute(), self.steps, specs, extra)
+        path, base = Path(path).absolute(), self._last_saved if delta else None
+        self._last_saved = _checkpoint.save(self._engine, path, self.steps, specs, extra, base)
+        self._restart_prefetching()
 
     @serialized
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Restore every table of a checkpoint, with its optimizer's state and options.
+
+        A policy that was declared, such as `ttl`, wins over the saved one.
 
         Returns:
             This trainer's `extra`, on the host. It is the first trainer's if this one saved none,
@@ -267,11 +338,23 @@ class Cluster:
                 does not fit the declared tables. Those are then as they were.
         """
         live = {name: table._spec for name, table in self._tables.items()}
-        self.steps, specs, extra = _checkpoint.load(self._engine, Path(path).absolute(), live)
-        for spec in specs:
-            self._hold(spec)
+        base, self._last_saved = self._last_saved, None  # in case this is interrupted
+        try:
+            loaded = _checkpoint.load(self._engine, Path(path).absolute(), live)
+        except (CheckpointError, FileNotFoundError):
+            self._last_saved = base
+            raise
+        self._last_saved, self.steps = loaded.folder, loaded.step
+        for saved in loaded.specs:
+            self._hold(saved)
+            if saved.name in self._declared:  # a table must not lose its bounds by loading
+                declared = live[saved.name]
+                policies: dict[str, Any] = declared.policies
+                padding = tuple(sorted({*saved.padding, *declared.padding}))
+                self._declare(saved._replace(padding=padding, **policies))
         self.zero_grad()
-        return extra
+        self._restart_prefetching()
+        return loaded.extra
 
     @serialized
     def close(self) -> None:
@@ -287,6 +370,10 @@ class Cluster:
             self._engine.ended = self._engine.ended or "it was closed by an error."
         self.close()
 
+    def _restart_prefetching(self) -> None:
+        if self._engine.overlap:
+            self._engine.overlap.fetch_again()
+
     def _spec_for(self, op: str, name: str, dim: int, options: Mapping[str, Any]) -> Spec:
         """A table that exists supplies what is not given. Only a loaded one may be changed."""
         check_name(op, name)
@@ -297,7 +384,8 @@ class Cluster:
         if old is not None and name in self._declared and spec != old:
             raise ValueError(
                 f"{op}: table {name!r} is already declared, with init_std={old.init_std} and "
-                f"{old.options}. To share it, give the same options or none; got {dict(options)}."
+                f"{old.options | old.policies}. To share it, give the same options or none; got "
+                f"{dict(options)}."
             )
         return spec
 

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from padless._core.dtypes import widened
-from padless.columns import Bags, CategoricalColumn, DenseColumn, Features, State
+from padless.columns import (
+    Bags,
+    CategoricalColumn,
+    DenseColumn,
+    DenseFeatures,
+    Features,
+    SequenceFeatures,
+    State,
+    ancestry,
+)
 from padless.distributed._fetch import Table, Wanted, fetch, untraced
 from padless.ops.embedding import embedding_bags
 
@@ -57,9 +66,18 @@ class TableColumn(DenseColumn):
         state.add_resource(self, TABLE, self.table)
 
 
-def _look_up(columns: Sequence[TableColumn], features: Features, state: State) -> Any:
-    bags = [features.bags(column.categorical_column) for column in columns]
-    wanted = [
+def wanted_by_layer(layer: Any, batch: Any) -> list[Wanted]:
+    """What the sharded columns of a feature layer will look up for a batch."""
+    if not isinstance(layer, DenseFeatures | SequenceFeatures):
+        return []
+    every = (each for column in layer.columns for each in ancestry(column))
+    columns = [each for each in every if isinstance(each, ShardedEmbeddingColumn)]
+    features = Features(batch)
+    return _wanted(columns, [features.bags(c.categorical_column) for c in columns], layer.state)
+
+
+def _wanted(columns: Sequence[TableColumn], bags: Sequence[Bags], state: State) -> list[Wanted]:
+    return [
         Wanted(
             f"column {column.name!r}",
             state.get_resource(column, TABLE),
@@ -69,7 +87,11 @@ def _look_up(columns: Sequence[TableColumn], features: Features, state: State) -
         )
         for column, each in zip(columns, bags, strict=True)
     ]
-    fetched = fetch(wanted, state.training, state.dtype)
+
+
+def _look_up(columns: Sequence[TableColumn], features: Features, state: State) -> Any:
+    bags = [features.bags(column.categorical_column) for column in columns]
+    fetched = fetch(_wanted(columns, bags, state), state.training, state.dtype)
     return embedding_bags(
         [each.ids for each in fetched],
         [each.rows for each in fetched],

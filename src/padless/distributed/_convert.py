@@ -19,7 +19,8 @@ from padless.distributed._columns import (
     sharded_column,
 )
 from padless.distributed._engine import serialized
-from padless.distributed._frozen import FrozenTable
+from padless.distributed._frozen import FrozenTable, frozen_table
+from padless.distributed._spec import POLICIES
 from padless.distributed._table import ShardedTable, chunk_rows, read_in_chunks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,6 +48,15 @@ class Use(NamedTuple):
     column: Any
     obstacle: str | None  # why it cannot be sharded
 
+    @property
+    def frozen(self) -> FrozenTable | None:
+        """The table of a growing layer from `unsharded_layer`."""
+        return self.layer.table if isinstance(self.layer, _layers.TableLayer) else None
+
+    @property
+    def trainable(self) -> bool:
+        return self.layer.trainable if self.frozen else self.weight.requires_grad
+
 
 def shard_embeddings(
     model: Model, cluster: Cluster, *, min_rows: int = 1000, prefix: str = "", **options: Any
@@ -60,7 +70,8 @@ def shard_embeddings(
     Args:
         min_rows: A table with fewer stays in the model.
         prefix: Goes before each table's name, which is its place in the model.
-        options: `optimizer`, `lr` and the rest, as in `Cluster.embedding`.
+        options: `optimizer`, `lr` and the rest, as in `Cluster.embedding`. A table that is not
+            trained gets no `admit_after`, `ttl` or `capacity`.
 
     Returns:
         The model.
@@ -77,7 +88,7 @@ def shard_embeddings(
         Embedding(5000, 8)
     """
     op = "shard_embeddings"
-    _check_model(op, model)
+    check_model(op, model)
     if not isinstance(cluster, Cluster):
         raise TypeError(f"{op}: cluster must be a Cluster, got {type(cluster).__name__}.")
     if any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules()):
@@ -87,12 +98,12 @@ def shard_embeddings(
 
     swaps: dict[Any, dict[str, Any]] = {}
     for table, uses in zip(tables, groups, strict=True):
-        for _, weight, layer, column, _ in uses:
-            if column is None:
-                _shard_layer(layer, table)
+        for use in uses:
+            if use.column is None:
+                _shard_layer(use.layer, table)
             else:
-                replacement = sharded_column(column, table, weight.requires_grad, True)
-                swaps.setdefault(layer, {})[column.name] = replacement
+                replacement = sharded_column(use.column, table, use.trainable, True)
+                swaps.setdefault(use.layer, {})[use.column.name] = replacement
     _replace_columns(swaps)
     return model
 
@@ -107,16 +118,20 @@ def to_local(model: Model) -> Model:
     Returns:
         The model.
     """
-    _check_model("to_local", model)
+    check_model("to_local", model)
     copies: dict[tuple[ShardedTable, int | None], Any] = {}
 
     def copy_of(table: ShardedTable, rows: int | None, like: Any, trainable: bool) -> Any:
         if (table, rows) not in copies:
-            ids = table.ids() if rows is None else torch.arange(rows, device="cpu")
+            spec, ids = (
+                table._spec,
+                table.ids() if rows is None else torch.arange(rows, device="cpu"),
+            )
+            if rows is None and spec.padding:  # which reads zeros even if it has no row
+                ids = torch.cat([ids, ids.new_tensor(spec.padding)]).unique()
             weight = read_in_chunks(table, ids).to(like.device, like.dtype)
-            spec = table._spec
             copies[table, rows] = (
-                FrozenTable(spec.name, ids.to(like.device), weight, spec.seed, spec.init_std)
+                frozen_table(spec, ids.to(like.device), weight)
                 if rows is None
                 else nn.Parameter(weight, trainable)
             )
@@ -149,14 +164,29 @@ def to_local(model: Model) -> Model:
     return model
 
 
-def _check_model(op: str, model: object) -> None:
+def local_tables(model: nn.Module, prefix: str) -> dict[Any, str]:
+    """Each FrozenTable and native table of a model, with the name that it has on a cluster."""
+    names: dict[Any, str] = {}
+    for table in model.modules():
+        if isinstance(table, FrozenTable) and table.name:
+            names[table] = table.name
+    for use in _uses(model):
+        names.setdefault(use.frozen or use.weight, prefix + use.name)
+    return names
+
+
+def check_model(op: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{op}: model must be a torch.nn.Module, got {type(model).__name__}.")
 
 
 def _uses(model: nn.Module) -> Iterator[Use]:
     for path, layer in model.named_modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        if is_inner := hasattr(layer, "_table_options"):  # see `unsharded_layer`
+            path = path.rpartition(".")[0]
+        if is_inner and type(layer) in _FROZEN.values():
+            yield Use(path or "embedding", layer.table.weight, layer, None, None)
+        elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             obstacle = None
             if type(layer) not in _LAYERS or "forward" in vars(layer):
                 obstacle = f"a {type(layer).__name__} has code of its own"
@@ -181,7 +211,7 @@ def _shardable(model: nn.Module, min_rows: int) -> list[list[Use]]:
     """The uses of each table that is large enough, and that nothing else in the model needs."""
     groups: dict[Tensor, list[Use]] = {}
     for use in _uses(model):
-        if use.weight.shape[0] >= min_rows:
+        if use.weight.shape[0] >= min_rows or hasattr(use.layer, "_table_options"):
             groups.setdefault(use.weight, []).append(use)
     # A feature layer's tables are parameters of modules inside it, which are not other owners.
     layers = {use.layer for uses in groups.values() for use in uses}
@@ -210,38 +240,46 @@ def _create_tables(
     cluster: Cluster, groups: list[list[Use]], prefix: str, options: dict[str, Any]
 ) -> list[ShardedTable]:
     op, specs, tables = "shard_embeddings", [], []
-    for (name, weight, *_), *_ in groups:
+    for uses in groups:
+        name, weight, layer, *_ = uses[0]
         if prefix + name in cluster._declared:
             raise ValueError(
                 f"{op}: the cluster has a table {prefix + name!r} already. To keep two models "
                 "apart, give each a prefix."
             )
-        settings = {"dtype": weight.dtype} | options
-        specs.append(cluster._spec_for(op, prefix + name, weight.shape[1], settings))
+        own = {} if "init_std" in options else getattr(layer, "_table_options", {})
+        settings = {"dtype": weight.dtype} | own | options
+        if not any(use.trainable for use in uses):  # it could never learn a lost row again
+            settings = {key: value for key, value in settings.items() if key not in POLICIES}
+        spec = cluster._spec_for(op, prefix + name, weight.shape[1], settings)
+        padding = {use.layer.padding_idx for use in uses if use.column is None} - {None}
+        specs.append(spec._replace(padding=tuple(sorted(padding))))
     for spec, uses in zip(specs, groups, strict=True):
         is_loaded = spec.name in cluster.tables
         tables.append(cluster._declare(spec))
         if not is_loaded:
-            _upload(cluster, tables[-1], uses)
+            _upload(cluster, tables[-1], uses[0])
     return tables
 
 
-def _upload(cluster: Cluster, table: ShardedTable, uses: list[Use]) -> None:
-    weight = uses[0].weight.detach()
-    if weight.is_meta:
-        padding = {use.layer.padding_idx for use in uses if use.column is None} - {None}
-        table.write(sorted(padding), torch.zeros(len(padding), table.dim, device="cpu"))
-        return
-    for start in range(0, weight.shape[0], chunk_rows(table)):
+def _upload(cluster: Cluster, table: ShardedTable, use: Use) -> None:
+    weight = use.weight.detach()
+    for start in range(0, 0 if weight.is_meta else weight.shape[0], chunk_rows(table)):
         rows = weight[start : start + (chunk_rows(table) if cluster.rank == 0 else 0)]
-        table.write(torch.arange(start, start + rows.shape[0], device="cpu"), rows)
+        ids = torch.arange(start, start + rows.shape[0], device="cpu")
+        table.write(use.frozen.ids[ids] if use.frozen else ids, rows)
 
 
 def _shard_layer(layer: Any, table: ShardedTable) -> None:
-    weight, native = layer.weight, type(layer)
-    del layer.weight
-    layer.__class__ = _LAYERS[native]
-    layer.table, layer.trainable, layer._native = table, weight.requires_grad, native
+    if isinstance(layer, _layers.TableLayer):
+        weight = layer.table.weight
+        layer.__class__ = next(kind for kind, its in _FROZEN.items() if its is type(layer))
+        del layer.table
+    else:
+        weight, layer._native = layer.weight, type(layer)
+        layer.__class__, layer.trainable = _LAYERS[type(layer)], weight.requires_grad
+        del layer.weight
+    layer.table = table
     layer._like = weight.new_empty(0, device="cpu" if weight.is_meta else None)
 
 

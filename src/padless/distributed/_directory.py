@@ -5,17 +5,22 @@ So what a killed save left can be told from a checkpoint whose manifest has been
 """
 
 import errno
-import fcntl
+import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from padless.distributed import _manifest
 from padless.distributed._errors import CheckpointError
-from padless.distributed._files import sync_folder
+from padless.distributed._files import check_present, sync_folder
+from padless.distributed._manifest import Manifest
+
+T = TypeVar("T")
+_READ_ATTEMPTS = 20
 
 
 @contextmanager
@@ -24,13 +29,15 @@ def locked(folder: Path, exclusive: bool) -> Iterator[bool]:
     with ExitStack() as stack:
         free = True
         try:
+            import fcntl
+
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child has a copy
         except BlockingIOError:
             free = False
-        except OSError:  # the folder is gone, or its file system has no such locks
+        except (ImportError, OSError):  # the folder is gone, or the system has no such locks
             pass
         yield free
 
@@ -59,11 +66,16 @@ def new_folder(path: Path, step: int, locks: ExitStack) -> str:
 
 
 def remove_unused(path: Path) -> None:
-    """Remove the folders of unfinished saves, and of older ones that no job is loading."""
+    """Remove what unfinished saves left, and what older ones did unless a job is loading it."""
     try:
-        used = {_manifest.read(path)["folder"]}
+        used = _manifest.folders(_manifest.read(path))
     except (CheckpointError, FileNotFoundError):
-        used = {folder.name for folder in _folders(path) if _was_committed(folder)}
+        used = [folder.name for folder in _folders(path) if _was_committed(folder)]
+    else:
+        for name in used[:-1]:  # only the last link's extra state is ever read
+            with locked(path / name, exclusive=True) as free, suppress(OSError):
+                for file in (path / name).glob("extra-*.safetensors") if free else ():
+                    file.unlink()
     for folder in _folders(path):
         if folder.name not in used:
             remove(folder)
@@ -77,15 +89,52 @@ def remove(folder: Path) -> None:
             shutil.rmtree(folder)
 
 
-def no_manifest(path: Path) -> Exception:
-    """The error for a directory that has no manifest."""
-    file = path / _manifest.NAME
+def read_manifest(path: Path) -> Manifest:
+    """The manifest. FileNotFoundError means that no save has ever been completed."""
+    with suppress(FileNotFoundError):
+        return _manifest.read(path)
     for folder in filter(_was_committed, _folders(path)):
-        return CheckpointError(
-            f"{file} is missing, but {folder.name} holds a save that was completed. Restore the "
-            "manifest or, to start afresh, remove the directory."
+        raise CheckpointError(
+            f"{path / _manifest.NAME} is missing, but {folder.name} holds a save that was "
+            "completed. Restore the manifest or, to start afresh, remove the directory."
         )
-    return FileNotFoundError(errno.ENOENT, "No checkpoint has been saved", str(file))
+    raise nothing_saved(path)
+
+
+def nothing_saved(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        errno.ENOENT, "No checkpoint has been saved", str(path / _manifest.NAME)
+    )
+
+
+def check_complete(path: Path, manifest: Manifest) -> None:
+    for folder, entry in _manifest.files(manifest):
+        check_present(path / folder, entry)
+
+
+def lock_for_reading(path: Path, manifest: Manifest, locks: ExitStack) -> None:
+    for folder in _manifest.folders(manifest):
+        locks.enter_context(locked(path / folder, exclusive=False))
+
+
+def version(path: Path) -> str:
+    """A digest that changes with each save."""
+    with suppress(OSError):
+        return hashlib.sha256(manifest_bytes(path)).hexdigest()
+    return ""
+
+
+def consistently(path: Path, version: Callable[[], Any], read: Callable[[ExitStack], T]) -> T:
+    """`read(locks)`, again if it fails after another job's save has changed the `version()`."""
+    for _ in range(_READ_ATTEMPTS):
+        before = version()
+        try:
+            with ExitStack() as locks:
+                return read(locks)
+        except CheckpointError:
+            if version() == before:
+                raise
+    raise CheckpointError(f"{path} was replaced by another job during {_READ_ATTEMPTS} loads.")
 
 
 def _folders(path: Path) -> list[Path]:

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from padless import _torch
+from padless.distributed._engine import Engine, Request
 from padless.distributed._frozen import FrozenTable
 from padless.distributed._ids import Route, as_keys, route
+from padless.distributed._memory import split
 from padless.distributed._spec import WEIGHT
-from padless.distributed._table import ShardedTable, pull
+from padless.distributed._store import PREFETCH, READ, TRAIN, USE
+from padless.distributed._table import ShardedTable, joined_rows, lookup_request
 from padless.ragged import Ragged
 
 Table = ShardedTable | FrozenTable
@@ -33,6 +36,21 @@ class Wanted(NamedTuple):
     trainable: bool
     limit: int | None = None
     padding_idx: int | None = None
+
+
+class Lookup(NamedTuple):
+    """All that a call, or a whole batch, wants of one table.
+
+    Attributes:
+        ids: The flat ids of each use, which `route` has end to end.
+        purpose: See `_store`.
+        is_ahead: Whether it was made by `Cluster.overlap`, before the layers were called.
+    """
+
+    ids: list[Tensor]
+    route: Route
+    purpose: str
+    is_ahead: bool
 
 
 class Fetched(NamedTuple):
@@ -72,35 +90,81 @@ def _from_frozen(wanted: Wanted, dtype: torch.dtype) -> Fetched:
     return Fetched(table(ids).to(dtype), _shaped_like(wanted.ids, positions), padding)
 
 
-def _from_shards(wanted: Sequence[Wanted], training: bool, dtype: torch.dtype) -> list[Fetched]:
-    ids = [_flat_ids(each).cpu() for each in wanted]
-    learns = [each.trainable and torch.is_grad_enabled() for each in wanted]
-    clusters: dict[object, dict[ShardedTable, list[int]]] = {}
+def plan_lookups(wanted: Sequence[Wanted], purpose: str) -> dict[ShardedTable, Lookup]:
+    """One lookup for each table. Where none of its uses is trainable, it is at most a `USE`."""
+    places: dict[Any, list[int]] = {}
     for place, each in enumerate(wanted):
-        _check_range(each, ids[place])
-        assert isinstance(each.table, ShardedTable)
-        clusters.setdefault(each.table._engine, {}).setdefault(each.table, []).append(place)
+        places.setdefault(each.table, []).append(place)
+    lookups = {}
+    for table, its_places in places.items():
+        ids = [_checked_ids(wanted[place]) for place in its_places]
+        routed = route(torch.cat(ids) if ids[1:] else ids[0], table._engine.shards)
+        is_frozen = purpose != READ and not any(wanted[place].trainable for place in its_places)
+        if (
+            is_ahead := purpose == PREFETCH
+        ):  # a loader may reuse its buffers before they are compared
+            ids = [each.clone() for each in ids]
+        lookups[table] = Lookup(ids, routed, USE if is_frozen else purpose, is_ahead)
+    return lookups
 
-    fetched: dict[int, Fetched] = {}
-    for uses in clusters.values():
-        routes, create = [], []
-        for table, places in uses.items():
-            together = torch.cat([ids[p] for p in places]) if places[1:] else ids[places[0]]
-            routes.append(route(together, table._engine.shards))
-            create.append(training and any(learns[place] for place in places))
-        pulled = pull(list(uses), routes, create, WEIGHT)
-        for (table, places), routed, rows in zip(uses.items(), routes, pulled, strict=True):
-            rows = rows.to(wanted[places[0]].ids.device, dtype)
+
+def _from_shards(wanted: Sequence[Wanted], training: bool, dtype: torch.dtype) -> list[Fetched]:
+    has_grad = torch.is_grad_enabled()
+    tables: list[Any] = [each.table for each in wanted]
+    found: dict[ShardedTable, tuple[Lookup, Tensor]] = {}
+    for table in tables if training else ():
+        if table._engine.overlap and (prefetched := table._engine.overlap.prefetched(table)):
+            found[table] = prefetched
+    others = [each for each in wanted if each.table not in found]
+    purpose = TRAIN if training and has_grad else READ
+    found |= _pull(plan_lookups(others, purpose))
+
+    fetched, placed, taken = [], {}, dict.fromkeys(tables, 0)
+    for each, table in zip(wanted, tables, strict=True):
+        lookup, rows = found[table]
+        if table not in placed:
+            rows = rows.to(each.ids.device, dtype)
             anchor = torch.empty(0, device=rows.device, requires_grad=True)
-            tracked = _Tracked.apply(anchor, [rows], table, routed)
-            split = routed.positions.split([ids[place].shape[0] for place in places])
-            for place, positions in zip(places, split, strict=True):
-                fetched[place] = Fetched(
-                    tracked if learns[place] else rows,
-                    _shaped_like(wanted[place].ids, positions.to(rows.device)),
-                    _position_of(wanted[place].padding_idx, routed.distinct),
-                )
-    return [fetched[place] for place in range(len(wanted))]
+            positions = split(lookup.route.positions, [ids.shape[0] for ids in lookup.ids])
+            placed[table] = rows, _Tracked.apply(anchor, [rows], table, lookup.route), positions
+        rows, tracked, positions = placed[table]
+        use = _prefetched_use(each, lookup) if lookup.is_ahead else taken[table]
+        taken[table] += 1
+        fetched.append(
+            Fetched(
+                tracked if each.trainable and has_grad else rows,
+                _shaped_like(each.ids, positions[use].to(rows.device)),
+                _position_of(each.padding_idx, lookup.route.distinct),
+            )
+        )
+    return fetched
+
+
+def _pull(lookups: dict[ShardedTable, Lookup]) -> dict[ShardedTable, tuple[Lookup, Tensor]]:
+    """The rows of each lookup, in one round trip to each cluster."""
+    found = {}
+    for engine in dict.fromkeys(table._engine for table in lookups):
+        its = {table: lookup for table, lookup in lookups.items() if table._engine is engine}
+        rows = joined_rows(engine.ask_all([request_for(engine, its)])[0])
+        found |= {table: (its[table], each) for table, each in zip(its, rows, strict=True)}
+    return found
+
+
+def request_for(engine: Engine, lookups: dict[ShardedTable, Lookup]) -> Request:
+    routes = [lookup.route for lookup in lookups.values()]
+    purposes = [lookup.purpose for lookup in lookups.values()]
+    return lookup_request(engine, list(lookups), routes, purposes, WEIGHT)
+
+
+def _prefetched_use(wanted: Wanted, lookup: Lookup) -> int:
+    ids = _flat_ids(wanted).cpu()
+    for use, named in enumerate(lookup.ids):
+        if torch.equal(named, ids):
+            return use
+    raise RuntimeError(
+        f"{wanted.op}: these ids are not among those that Cluster.overlap fetched for this batch. "
+        "Its `lookups` must name every training lookup of a table, or none."
+    )
 
 
 class _Tracked(torch.autograd.Function):
@@ -126,7 +190,8 @@ def _flat_ids(wanted: Wanted) -> Tensor:
     return as_keys(op, ids).flatten().contiguous()
 
 
-def _check_range(wanted: Wanted, ids: Tensor) -> None:
+def _checked_ids(wanted: Wanted) -> Tensor:
+    ids = _flat_ids(wanted).cpu()
     if wanted.limit is not None and ids.shape[0]:
         for extreme in map(int, ids.aminmax()):
             if not 0 <= extreme < wanted.limit:
@@ -135,6 +200,7 @@ def _check_range(wanted: Wanted, ids: Tensor) -> None:
                 raise IndexError(
                     f"{wanted.op}: id {extreme} is out of range for a table of {wanted.limit} rows."
                 )
+    return ids
 
 
 def _shaped_like(batch: Ragged | Tensor, flat: Tensor) -> Ragged | Tensor:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.distributed._ids import initial_rows
+from padless.distributed._initializers import initial_rows
+from padless.distributed._spec import Spec
 
 
 class FrozenTable(nn.Module):
     """The rows that a table had, and a fixed index of their ids. `to_local` makes these.
 
-    An id with no row gets its initial row, as in evaluation on the cluster. Loading a state dict
+    An id with no row reads what it would in evaluation on the cluster. Loading a state dict
     replaces the ids and the rows, however many there are.
 
     Attributes:
@@ -23,11 +24,20 @@ class FrozenTable(nn.Module):
     ids: Tensor
     weight: Tensor
 
-    def __init__(self, name: str, ids: Tensor, weight: Tensor, seed: int, init_std: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        ids: Tensor,
+        weight: Tensor,
+        seed: int,
+        init_std: float,
+        initial_values: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.name, self.dim, self.seed, self.init_std = name, weight.shape[1], seed, init_std
         self.register_buffer("ids", ids)
         self.register_buffer("weight", weight)
+        self._set_initial_values(initial_values)
 
     def forward(self, ids: Tensor) -> Tensor:
         """The `[N, dim]` rows of `[N]` int64 ids."""
@@ -52,17 +62,26 @@ class FrozenTable(nn.Module):
         return places
 
     def _initial(self, ids: Tensor) -> Tensor:
-        return initial_rows(ids, self.dim, self.seed, self.init_std, self.weight.dtype)
+        values = getattr(self, "_initial_values", None)  # pickles of 0.1.0 lack it
+        return initial_rows(ids, self.dim, self.seed, self.init_std, self.weight.dtype, values)
+
+    def _set_initial_values(self, values: Tensor | None) -> None:
+        values = None if values is None else values.to(self.weight)
+        self.register_buffer("_initial_values", values, persistent=False)
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.ids.shape[0]}, {self.dim}"
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.seed, self.init_std], dtype=torch.float64, device="cpu")
+        """The seed and `init_std`; and then any initializer's number of columns, and its values."""
+        state = [self.seed, self.init_std]
+        if (values := getattr(self, "_initial_values", None)) is not None:
+            state += [values.shape[0], *values.flatten().tolist()]
+        return torch.tensor(state, dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        seed, self.init_std = state.tolist()
-        self.seed = int(seed)
+        self.seed, self.init_std = int(state[0]), float(state[1])
+        self._set_initial_values(state[3:].view(int(state[2]), -1) if state.shape[0] > 2 else None)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         ids, weight = state_dict.get(f"{prefix}ids"), state_dict.get(f"{prefix}weight")
@@ -70,3 +89,9 @@ class FrozenTable(nn.Module):
             self.ids = self.ids.new_empty(ids.shape)
             self.weight = self.weight.new_empty(weight.shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def frozen_table(spec: Spec, ids: Tensor, weight: Tensor) -> FrozenTable:
+    if spec.admit_after > 1:  # an id with no row reads zeros
+        return FrozenTable(spec.name, ids, weight, spec.seed, 0.0)
+    return FrozenTable(spec.name, ids, weight, spec.seed, spec.init_std, spec.initial_values)

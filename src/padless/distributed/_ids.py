@@ -1,9 +1,8 @@
-"""What follows from an id alone: its bucket, its shard and its initial row.
+"""What follows from an id alone: its key, its hash, its bucket and its shard.
 
-Checkpoints depend on these definitions. csrc/id_index.cpp computes the same, bit for bit.
+Checkpoints depend on these definitions. csrc/tables/id_hash.h computes the same, bit for bit.
 """
 
-import math
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -13,13 +12,12 @@ from torch import Tensor
 
 from padless._backend import native
 from padless._core.checks import check_integer
-from padless._core.dtypes import wide_dtype
 
 BUCKETS = 2**16
 _INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # SplitMix64's constants, as int64s.
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _FIRST = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND = 0x94D049BB133111EB - 2**64
 
@@ -71,25 +69,12 @@ def bucket_range(shard: int, shards: int) -> range:
 
 
 def buckets_of(ids: Tensor) -> Tensor:
-    return _shift(_mix(ids), 48)
+    return _shift(mix(ids), 48)
 
 
-def initial_scale(deviation: float) -> float:
-    """What gives the sum of four uniform 16-bit numbers this standard deviation."""
-    return deviation / math.sqrt((2**32 - 1) / 3)
-
-
-def initial_rows(ids: Tensor, width: int, seed: int, std: float, dtype: torch.dtype) -> Tensor:
-    """The `[N, width]` rows that ids start with."""
-    columns = torch.arange(width, device=ids.device) * _GOLDEN
-    bits = _mix(_mix(_mix(ids) ^ seed)[:, None] + columns)
-    pairs = (bits & 0xFFFF0000FFFF) + ((bits >> 16) & 0xFFFF0000FFFF)
-    sums = ((pairs + (pairs >> 32)) & 0xFFFFFFFF) - 2 * 0xFFFF
-    return (sums.to(wide_dtype(dtype)) * initial_scale(std)).to(dtype)
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = x + _GOLDEN
+def mix(x: Tensor) -> Tensor:
+    """The output function of SplitMix64."""
+    x = x + GOLDEN
     x = (x ^ _shift(x, 30)) * _FIRST
     x = (x ^ _shift(x, 27)) * _SECOND
     return x ^ _shift(x, 31)

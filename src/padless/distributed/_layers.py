@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless import _torch
 from padless.distributed._fetch import Fetched, Table, Wanted, fetch, untraced
 from padless.distributed._table import ShardedTable
 from padless.nn import EmbeddingBag
@@ -40,10 +41,12 @@ class TableLayer(nn.Module):
         self.trainable = requires_grad
         return self
 
+    def _wanted(self, input: Any) -> Wanted:
+        op, limit = self._op, self.num_embeddings
+        return Wanted(op, self.table, as_batch(op, input), self.trainable, limit, self.padding_idx)
+
     def _fetch(self, ids: Any) -> Fetched:
-        limit, op = self.num_embeddings, self._op
-        wanted = Wanted(op, self.table, ids, self.trainable, limit, self.padding_idx)
-        return fetch([wanted], self.training, self._like.dtype)[0]
+        return fetch([self._wanted(ids)], self.training, self._like.dtype)[0]
 
     @property
     def _op(self) -> str:
@@ -57,7 +60,7 @@ class TableLayer(nn.Module):
 
 class EachLayer(TableLayer):
     def forward(self, input: Any) -> Any:
-        """The row of each id, in a Ragged or a tensor like `input`."""
+        """The row of each id, in a Ragged or a tensor like `input`. A sparse one gives a Ragged."""
         if isinstance(input, Tensor) and input.is_nested:
             return self.forward(Ragged.from_nested(input)).to_nested()
         rows, ids, padding = self._fetch(input)
@@ -83,10 +86,15 @@ class BagLayer(TableLayer):
         weights: Ragged | Tensor | None = None,
     ) -> Any:
         """A vector for each bag. `weights` is another name for `per_sample_weights`."""
-        op, bags = self._op, _as_ragged(input)
+        op, bags = self._op, as_batch(self._op, input)
         if weights is not None and per_sample_weights is not None:
             raise TypeError(f"{op}: pass weights or per_sample_weights, not both.")
-        weights = _as_ragged(per_sample_weights if weights is None else weights)
+        weights = per_sample_weights if weights is None else weights
+        if _is_sparse(weights) and not (
+            _is_sparse(input) and torch.equal(_entries(op, input)[0], _entries(op, weights)[0])
+        ):
+            raise ValueError(f"{op}: sparse weights must have the indices of sparse ids.")
+        weights = as_batch(op, weights)
         if isinstance(bags, Tensor) and bags.dim() == 1:
             bags = self._split(bags, offsets)
         elif offsets is not None:
@@ -99,8 +107,32 @@ class BagLayer(TableLayer):
         )
 
 
-def _as_ragged(batch: Any) -> Any:
+def as_batch(op: str, batch: Any) -> Any:
+    """A nested or sparse tensor as a Ragged, and anything else as it is."""
+    if _is_sparse(batch):
+        (rows, _), values = _entries(op, batch)
+        return Ragged.from_lengths(values, rows.bincount(minlength=batch.shape[0]))
     return Ragged.from_nested(batch) if isinstance(batch, Tensor) and batch.is_nested else batch
+
+
+def _is_sparse(batch: Any) -> bool:
+    return isinstance(batch, Tensor) and batch.layout != torch.strided and not batch.is_nested
+
+
+def _entries(op: str, batch: Any) -> tuple[Tensor, Tensor]:
+    """The `[2, N]` indices and the values that a sparse matrix stores, zeros included, in order."""
+    if batch.dim() != 2 or batch.dense_dim():
+        raise ValueError(f"{op}: a sparse tensor must have shape [B, L], got {list(batch.shape)}.")
+    batch = batch if batch.is_sparse else batch.to_sparse_coo()
+    indices = _torch.sparse_indices(batch)
+    if ((indices < 0) | (indices >= indices.new_tensor(batch.shape)[:, None])).any():
+        raise ValueError(f"{op}: a sparse tensor has an index outside its {list(batch.shape)}.")
+    if batch.requires_grad or batch.is_coalesced():
+        return (batch := batch.coalesce()).indices(), batch.values()
+    # Coalescing would add up the ids that share an index.
+    order = indices[1].argsort(stable=True)
+    order = order[indices[0][order].argsort(stable=True)]
+    return indices[:, order], _torch.sparse_values(batch)[order]
 
 
 class ShardedEmbedding(EachLayer):

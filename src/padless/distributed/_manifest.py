@@ -3,18 +3,20 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from padless._core.checks import check_integer
 from padless.distributed._errors import CheckpointError
-from padless.distributed._files import sync_folder, write_synced
+from padless.distributed._files import Entry, sync_folder, write_synced
 from padless.distributed._ids import BUCKETS
-from padless.distributed._spec import DTYPES, make_spec
+from padless.distributed._spec import Spec, checked_spec
+from padless.distributed._store import COUNTERS
 
 NAME = "manifest.json"
 FORMAT = "padless.distributed"
-VERSION = 1
+VERSION = 2
 FOLDER = re.compile(r"step-[0-9]{1,20}-[0-9a-f]{16}")
 _FILE = re.compile(r"[a-z0-9-]{1,64}\.safetensors")
 
@@ -51,44 +53,77 @@ def read(path: Path) -> Manifest:
         raise CheckpointError(f"{file} is damaged, or not a checkpoint's: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{file} is not the manifest of a {FORMAT} checkpoint.")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in (1, VERSION):
         raise CheckpointError(
             f"{file} has format version {manifest.get('version')!r}, but this release of padless "
-            f"reads version {VERSION}."
+            f"reads versions 1 and {VERSION}."
         )
     if manifest.get("sha256") != checksum(manifest):
         raise CheckpointError(f"{file} is damaged, or was edited: its checksum does not match.")
     try:
         _check(manifest)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise CheckpointError(f"{file} is damaged: {type(error).__name__}: {error}") from None
     return manifest
 
 
+def folders(manifest: Manifest) -> list[str]:
+    """The chain: the folder of a full save, and then those of its deltas."""
+    return [link["folder"] for link in (*manifest["parents"], manifest)]
+
+
+def as_parents(manifest: Manifest) -> list[Manifest]:
+    """The `parents` of a delta that follows this manifest."""
+    files = {table["name"]: table["files"] for table in manifest["tables"]}
+    return [*manifest["parents"], {"folder": manifest["folder"], "files": files}]
+
+
+def files(manifest: Manifest) -> Iterator[tuple[str, Entry]]:
+    """Every file that a load may need, with its folder."""
+    yield from ((manifest["folder"], entry) for entry in manifest["extra"] if entry)
+    for link in as_parents(manifest):
+        yield from ((link["folder"], entry) for each in link["files"].values() for entry in each)
+
+
 def _check(manifest: Manifest) -> None:
+    """It also gives a manifest of version 1 the keys of version 2."""
+    if manifest["version"] == 1:
+        manifest["parents"] = []
+        for table in _listed(manifest, "tables", 0):
+            table.update(clock=0, evictions=0, deletions=0)
     check_integer("the manifest", "step", manifest["step"], 0, 2**63)
-    _check_name(manifest["folder"], FOLDER)
     for entry in _listed(manifest, "extra", 1):
         if entry is not None:
             _check_entry(entry)
     names = set()
     for table in _listed(manifest, "tables", 0):
-        name = table["name"]
-        op, fields = f"table {name!r}", ("init_std", "seed", "optimizer", "options")
-        spec = make_spec(op, name, table["dim"], DTYPES[table["dtype"]], *map(table.get, fields))
-        table.update(spec._asdict())
-        check_integer(op, "steps", table["steps"], 0, 2**62)
-        if name in names:
+        op = f"table {table['name']!r}"
+        table.update(checked_spec(op, Spec.from_fields(table))._asdict())
+        for counter in COUNTERS:
+            check_integer(op, counter, table[counter], 0, 2**61)
+        if table["name"] in names:
             raise ValueError(f"{op} is listed twice.")
-        names.add(name)
-        end = 0
-        for entry in _listed(table, "files", 1):
-            _check_entry(entry)
-            check_integer(op, "rows", entry["rows"], 0, entry["bytes"])
-            first, last = entry["buckets"]
-            check_integer(op, "a file's first bucket", first, end, end)
-            end = check_integer(op, "a file's last bucket", last, end + 1, BUCKETS)
-        check_integer(op, "the last file's last bucket", end, BUCKETS, BUCKETS)
+        names.add(table["name"])
+    _listed(manifest, "parents", 0)
+    for link in as_parents(manifest):
+        _check_name(link["folder"], FOLDER)
+        if link["files"].keys() != names:
+            raise ValueError(f"{link['folder']} does not have the tables {sorted(names)}.")
+        for name in names:
+            _check_files(f"table {name!r}", _listed(link["files"], name, 1))
+    if len(set(folders(manifest))) != len(folders(manifest)):
+        raise ValueError("a folder is listed twice.")
+
+
+def _check_files(op: str, entries: list[Entry]) -> None:
+    end = 0
+    for entry in entries:
+        _check_entry(entry)
+        check_integer(op, "rows", entry["rows"], 0, entry["bytes"])
+        first, last = entry["buckets"]
+        check_integer(op, "a file's first bucket", first, end, end)
+        end = check_integer(op, "a file's last bucket", last, end + 1, BUCKETS)
+    check_integer(op, "the last file's last bucket", end, BUCKETS, BUCKETS)
 
 
 def _listed(parent: Manifest, key: str, least: int) -> list[Any]:

@@ -1,65 +1,120 @@
-"""Shared memory for the rows of a job that is on one host, where sockets would cost most of a step.
+"""The transport of a job that is on one host, where sockets would cost most of a step.
 
-A rank writes rows to its own buffer before it sends the headers, and the others copy them out once
-they have those. It has two and uses them in turn: by the time it returns to one, every rank has
-sent the headers of the exchange between, and so has finished reading.
+A rank writes its payloads to its own shared buffer, and then a header to each rank's pipe. The
+others copy theirs out once they have that. It has two buffers and uses them in turn: by the time it
+returns to one, every rank has sent the header of the exchange between, and so has finished reading.
 """
 
 import ctypes
 import mmap
 import os
 import secrets
-from contextlib import suppress
+import select
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 
 class SharedBuffer:
     """A file in memory. It has no name on any file system, and ends with its last process."""
 
-    def __init__(self, file: int | str) -> None:
-        self._file = open(file, "r+b", buffering=0)  # noqa: SIM115
-        self._data = torch.empty(0, dtype=torch.uint8, device="cpu")
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._memory = descriptor, (ctypes.c_char * 0)()
+
+    def reserve(self, size: int) -> int:
+        """For its owner: the address of `size` bytes to write."""
+        if size > len(self._memory):
+            os.ftruncate(self._descriptor, 2 * size)  # only what is written takes memory
+        return self.address(0, size)
+
+    def address(self, start: int, size: int) -> int:
+        if start + size > len(self._memory):
+            memory = mmap.mmap(self._descriptor, 0)
+            self._memory = (ctypes.c_char * max(len(memory), start + size)).from_buffer(memory)
+        return ctypes.addressof(self._memory) + start
+
+
+class SharedMemory:
+    """Every rank's two buffers, and a pipe to and from each other rank."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self._rank, self._timeout, self._descriptors = rank, timeout, ExitStack()
+        self._buffers: list[list[SharedBuffer]] = []  # by rank
+        self._readers: dict[int, int] = {}  # the rank that each descriptor comes from
+        self._writers: dict[int, int] = {}  # the descriptor for each rank
+        self._current = 0
+
+    def connect(self, ranks: int, wanted: bool, all_gather: Callable[[Any], list[Any]]) -> bool:
+        """Whether every rank wants this, and could reach all the others."""
+        with ExitStack() as until_connected:
+            address, reached = None, False
+            with suppress(AttributeError, OSError):  # the system has no memfd_create
+                address = self._create(ranks, until_connected) if wanted else None
+            addresses = all_gather(address)
+            with suppress(OSError):  # another host or container
+                reached = all(addresses) and all(self._open(*each) for each in enumerate(addresses))
+            return all(all_gather(reached))
+
+    def next_buffer(self) -> SharedBuffer:
+        self._current ^= 1
+        return self.buffer_of(self._rank)
+
+    def buffer_of(self, rank: int) -> SharedBuffer:
+        return self._buffers[rank][self._current]
+
+    def exchange_headers(self, headers: Sequence[bytes]) -> list[bytes]:
+        """Send each rank its header, which a pipe passes whole, and wait for theirs."""
+        received, waiting = list(headers), select.poll()
+        for rank, descriptor in self._writers.items():
+            os.write(descriptor, headers[rank])
+        for descriptor in self._readers:
+            waiting.register(descriptor, select.POLLIN)
+        left, deadline = len(self._readers), time.monotonic() + self._timeout
+        while left:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"{left} rank(s) did not answer")
+            for descriptor, _ in waiting.poll(1000 * min(seconds, 3600)):
+                rank = self._readers[descriptor]
+                received[rank] = os.read(descriptor, len(headers[rank]))
+                if not received[rank]:
+                    raise ConnectionError(f"rank {rank} has closed its pipe")
+                waiting.unregister(descriptor)
+                left -= 1
+        return received
+
+    def close(self) -> None:
+        self._buffers, self._readers, self._writers = [], {}, {}
+        self._descriptors.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        self.close()
 
-    def reserve(self, size: int) -> Tensor:
-        """For its owner: the first `size` bytes, to be written."""
-        if size > self._data.shape[0]:
-            self._file.truncate(2 * size)  # only what is written takes memory
-        return self.view(0, size)
-
-    def view(self, start: int, size: int) -> Tensor:
-        if start + size > self._data.shape[0]:
-            with torch.inference_mode(False):
-                memory = mmap.mmap(self._file.fileno(), 0)
-                self._data = torch.from_numpy(np.frombuffer(memory, np.uint8))
-        return self._data[start : start + size]
-
-
-def create() -> tuple[list[SharedBuffer], Any]:
-    """Two buffers, and as JSON how to find them; or none, on a system without `memfd_create`."""
-    with suppress(AttributeError, OSError, TypeError):  # Windows has no CDLL(None)
+    def _create(self, ranks: int, until_connected: ExitStack) -> Any:
+        """Make this rank's buffers and the pipes that lead to it. Return how to find them."""
         name = f"padless-{secrets.token_hex(16)}"
-        own = [SharedBuffer(_memory_file(name)) for _ in range(2)]
-        return own, [name, os.getpid(), [buffer._file.fileno() for buffer in own]]
-    return [], None
+        files = [self._keep(_memory_file(name)) for _ in range(2)]
+        pipes = [-1] * ranks
+        for rank in set(range(ranks)) - {self._rank}:
+            reader, pipes[rank] = os.pipe()
+            until_connected.callback(os.close, pipes[rank])  # so that its rank's death ends it
+            self._readers[self._keep(reader)] = rank
+        return [name, os.getpid(), files, pipes]
 
+    def _open(self, rank: int, address: Any) -> bool:
+        name, process, files, pipes = address
+        paths = [f"/proc/{process:d}/fd/{descriptor:d}" for descriptor in files]
+        if not all(os.readlink(path).startswith(f"/memfd:{name}") for path in paths):
+            return False
+        self._buffers.append([SharedBuffer(self._keep(os.open(p, os.O_RDWR))) for p in paths])
+        if rank != self._rank:
+            path = f"/proc/{process:d}/fd/{pipes[self._rank]:d}"
+            self._writers[rank] = self._keep(os.open(path, os.O_WRONLY))
+        return True
 
-def find(address: Any) -> list[SharedBuffer]:
-    """Another rank's buffers, or none if it is on another host or in another container."""
-    if address is not None:
-        name, process, descriptors = address
-        paths = [f"/proc/{process:d}/fd/{descriptor:d}" for descriptor in descriptors]
-        with suppress(OSError):
-            if all(os.readlink(path).startswith(f"/memfd:{name}") for path in paths):
-                return [SharedBuffer(path) for path in paths]
-    return []
+    def _keep(self, descriptor: int) -> int:
+        self._descriptors.callback(os.close, descriptor)
+        return descriptor
 
 
 def _memory_file(name: str) -> int:

@@ -1,4 +1,4 @@
-"""A trainer's handle on a sharded table, and the exchanges that fetch rows and push gradients."""
+"""A trainer's handle on a sharded table, and the request that fetches rows."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -9,10 +9,11 @@ from torch import Tensor
 from padless import _torch
 from padless._core.checks import check_choice, check_floats
 from padless._core.dtypes import wide_dtype
-from padless.distributed._engine import Engine, serialized
+from padless.distributed._engine import Engine, Request, serialized
 from padless.distributed._ids import Route, as_keys, route
-from padless.distributed._memory import join, recycled
+from padless.distributed._memory import join, recycled, split
 from padless.distributed._spec import DTYPES, WEIGHT, Spec, check_amount
+from padless.distributed._store import READ
 from padless.distributed._wire import Message
 from padless.ops.tables import sum_by_id
 
@@ -26,6 +27,24 @@ class Gradient(NamedTuple):
     ids: Tensor
     values: Tensor
     sizes: list[int]
+
+
+class TableCounts(NamedTuple):
+    """What `ShardedTable.counts` returns.
+
+    Attributes:
+        rows: The ids that have a row now.
+        admissions: The rows ever created, by training or by `write`.
+        evictions: The rows dropped by `ttl` or `capacity`.
+        deletions: The rows dropped by `delete`.
+        candidates: The ids that are being counted towards `admit_after`.
+    """
+
+    rows: int
+    admissions: int
+    evictions: int
+    deletions: int
+    candidates: int
 
 
 class ShardedTable:
@@ -70,14 +89,22 @@ class ShardedTable:
 
     def shard_sizes(self) -> list[int]:
         """The number of rows on each shard."""
-        answers = self._engine.ask({"op": "count", "table": self.name})
-        return [answer.data["rows"] for answer in answers]
+        return [counts["rows"] for counts in self._shard_counts()]
+
+    def counts(self) -> TableCounts:
+        """How many rows the table has, and how many have come and gone. Checkpoints keep these."""
+        shards = self._shard_counts()
+        rows, evictions, deletions, candidates = (
+            sum(counts[name] for counts in shards)
+            for name in ("rows", "evictions", "deletions", "candidates")
+        )
+        return TableCounts(rows, rows + evictions + deletions, evictions, deletions, candidates)
 
     @serialized
     def ids(self) -> Tensor:
         """Every id that has a row, ascending."""
         pieces, most = [], max(CHUNK_BYTES // 8 // self._engine.shards, 1)
-        for start in range(0, max(self.shard_sizes()) + 1, most):
+        for start in range(0, max(counts["end"] for counts in self._shard_counts()) + 1, most):
             call = {"op": "list", "table": self.name, "start": start, "stop": start + most}
             pieces += [answer.ids[0] for answer in self._engine.ask(call)]
         return torch.cat(pieces).sort().values
@@ -90,7 +117,8 @@ class ShardedTable:
         """
         check_choice("ShardedTable.read", "part", part, self._parts)
         routed = route(_host_ids("ShardedTable.read", ids), self._engine.shards)
-        return pull([self], [routed], [False], part)[0][routed.positions]
+        request = lookup_request(self._engine, [self], [routed], [READ], part)
+        return joined_rows(self._engine.ask_all([request])[0])[0][routed.positions]
 
     def write(self, ids: Any, rows: Tensor) -> None:
         """Set the `[N, dim]` rows of distinct ids. Where trainers differ, the last one wins."""
@@ -110,6 +138,15 @@ class ShardedTable:
         requests = [Message(None, [its_ids], [its_rows]) for its_ids, its_rows in pieces]
         self._engine.ask({"op": "write", "table": self.name}, requests)
 
+    def delete(self, ids: Any) -> None:
+        """Forget `[N]` ids, with their optimizer state and their counts. Unknown ones are ignored.
+
+        Each trainer may give its own. An id that is trained on again starts afresh.
+        """
+        distinct, _, sizes = route(_host_ids("ShardedTable.delete", ids), self._engine.shards)
+        requests = [Message(ids=[its_ids]) for its_ids in split(distinct, sizes)]
+        self._engine.ask({"op": "delete", "table": self.name}, requests)
+
     def __repr__(self) -> str:
         return f"ShardedTable({self.name!r}, {self._spec.layout})"
 
@@ -121,6 +158,10 @@ class ShardedTable:
             f"Table {self.name!r} lives on a cluster and cannot be pickled. Use cluster.save, or "
             "call to_local(model) first."
         )
+
+    def _shard_counts(self) -> list[dict[str, int]]:
+        answers = self._engine.ask({"op": "count", "tables": [self.name]})
+        return [answer.data[0] for answer in answers]
 
     @serialized
     def _receive(self, routed: Route, grad: Tensor) -> None:
@@ -148,39 +189,30 @@ class ShardedTable:
         return Gradient(distinct, sum_by_id(positions, join(values))[1], sizes)
 
 
-def pull(
-    tables: Sequence[ShardedTable], routes: Sequence[Route], create: Sequence[bool], part: str
-) -> list[Tensor]:
-    """The rows of each route's distinct ids, in one exchange with the tables' cluster."""
-    engine = tables[0]._engine
-    ids = [routed.distinct.split(routed.sizes) for routed in routes]
-    outputs = []
+def lookup_request(
+    engine: Engine,
+    tables: Sequence[ShardedTable],
+    routes: Sequence[Route],
+    purposes: Sequence[str],
+    part: str,
+) -> Request:
+    """The request for the rows of each route's distinct ids."""
+    ids, outputs = [split(routed.distinct, routed.sizes) for routed in routes], []
     if engine.wire is None:  # the shards can write straight to where the rows are wanted
         for table, (distinct, _, sizes) in zip(tables, routes, strict=True):
-            row_shape, dtype = table._parts[part]
-            outputs.append(recycled((distinct.shape[0], *row_shape), dtype).split(sizes))
-    requests = [
+            row_shape, dtype, _ = table._parts[part]
+            outputs.append(split(recycled((distinct.shape[0], *row_shape), dtype), sizes))
+    messages = [
         Message(ids=[each[shard] for each in ids], out=[each[shard] for each in outputs])
         for shard in range(engine.shards)
     ]
-    wanted = [[table.name, creates] for table, creates in zip(tables, create, strict=True)]
-    answers = engine.ask({"op": "lookup", "tables": wanted, "part": part}, requests)
+    wanted = [[table.name, purpose] for table, purpose in zip(tables, purposes, strict=True)]
+    return Request({"op": "lookup", "tables": wanted, "part": part}, messages)
+
+
+def joined_rows(answers: Sequence[Message]) -> list[Tensor]:
+    """Each table's rows, from the shards' answers to a `lookup_request`."""
     return [join(pieces) for pieces in zip(*(answer.rows for answer in answers), strict=True)]
-
-
-def push(engine: Engine, tables: Sequence[ShardedTable], scale: float) -> None:
-    """Send every waiting gradient, once, and have the shards take a step."""
-    waiting = {table.name: table._merged() for table in tables if table._pending}
-    for table in tables:
-        table._pending = []
-    ids = [each.ids.split(each.sizes) for each in waiting.values()]
-    values = [each.values.split(each.sizes) for each in waiting.values()]
-    requests = [
-        Message(list(waiting), [each[shard] for each in ids], [each[shard] for each in values])
-        for shard in range(engine.shards)
-    ]
-    rates = {table.name: table.lr for table in tables}
-    engine.ask({"op": "step", "lr": rates, "scale": scale}, requests)
 
 
 def chunk_rows(table: ShardedTable) -> int:

@@ -1,47 +1,40 @@
 """Messages between the ranks of a process group: tensors and JSON, under a fixed header.
 
-An exchange is up to three `all_to_all_single` calls: the headers; each message's ids, and its text
-if that is long; and its rows. Rows travel apart so that those of one table are sent from where they
-lie. A call in which no rank has anything to send is skipped, and so is the last on one host.
+An exchange is an all-to-all of headers and then, if any rank has one, of payloads: the text where
+it is too long for the header, and the tensors. On one host both go through shared memory.
 """
 
+import ctypes
 import json
 import math
+import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from padless.distributed import _shared_memory
 from padless.distributed._errors import ClusterError
-from padless.distributed._memory import join, recycled
-from padless.distributed._spec import DTYPES, dtype_name
+from padless.distributed._memory import recycled
+from padless.distributed._shared_memory import SharedMemory
+from padless.distributed._spec import DTYPES
 
-PROTOCOL = 0x7061646C_00000001  # "padl", and a version
-INLINE = 208  # bytes of text that fit in a header
-HEADER = np.dtype(
-    [
-        ("protocol", "<i8"),
-        ("text", "<i8"),  # its length, or 0 if there is no message
-        ("sizes", "<i8", 2),  # in bytes, of what the second and the third call will bring
-        ("busy", "<i4", 2),  # whether the sender has anything in those for any rank
-        ("start", "<i8"),  # of the rows in the sender's buffer, or -1 to have all use sockets
-        ("inline", f"S{INLINE}"),
-    ]
-)
+PROTOCOL = 0x7061646C_00000002  # "padl", and a version
+INLINE = 216  # bytes of text that fit in a header
+_HEADER = struct.Struct(f"<5q{INLINE}s")
+_KINDS = (torch.int64, *DTYPES.values())
 
 
 class Message(NamedTuple):
-    """What one rank sends to another in an exchange.
+    """What one rank sends to another for one call.
 
     Attributes:
         data: Anything that JSON can hold.
         ids: Contiguous `[n]` int64 tensors on the host.
         rows: Contiguous floating-point tensors on the host.
-        out: Where the rows of the answer may be put. It does not travel.
+        out: Where the rows of the answer may be put. It is not sent.
     """
 
     data: Any = None
@@ -50,132 +43,156 @@ class Message(NamedTuple):
     out: Sequence[Tensor] = ()
 
 
+class Header(NamedTuple):
+    protocol: int
+    text: int  # its length, or 0 if there are no messages
+    size: int  # of the payload, in bytes
+    total: int  # of the sender's payloads for all ranks
+    start: int  # of the payload in the sender's shared buffer, or -1 to have all ranks use sockets
+    inline: bytes
+
+
 class Wire:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, timeout: float) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.bytes_sent = self.bytes_received = 0
-        self._shared_buffers: list[list[_shared_memory.SharedBuffer]] = []  # by rank
-        self._current = 0
+        self.shared: SharedMemory | None = None
+        self._timeout = timeout
 
     def share_memory(self, wanted: bool) -> None:
-        """Pass rows through buffers from now on, if every rank wants to and can reach them all."""
-        own, address = _shared_memory.create() if wanted else ([], None)
-        found = [_shared_memory.find(each) for each in self.all_gather(address)]
-        found[self.rank] = own
-        if all(self.all_gather(all(found))):
-            self._shared_buffers = found
+        shared = SharedMemory(self.rank, self._timeout)
+        if shared.connect(self.size, wanted, self.all_gather):
+            self.shared = shared
+
+    def close(self) -> None:
+        if self.shared:
+            self.shared.close()
 
     def all_gather(self, data: Any) -> list[Any]:
-        """Every rank's `data`."""
-        messages = self.exchange(dict.fromkeys(range(self.size), Message(data)))
-        return [message.data for message in messages.values()]
+        received = self.exchange(dict.fromkeys(range(self.size), (Message(data),)))
+        return [messages[0].data for messages in received.values()]
 
-    def exchange(self, outgoing: Mapping[int, Message]) -> dict[int, Message]:
+    def exchange(self, outgoing: Mapping[int, Sequence[Message]]) -> dict[int, Sequence[Message]]:
         """Send messages, by rank, and return those sent here. Every rank must take part."""
-        headers = np.zeros(self.size, HEADER)
-        heads: list[list[Tensor]] = [[] for _ in range(self.size)]
-        bodies: list[Sequence[Tensor]] = [()] * self.size
-        for rank, message in outgoing.items():
-            text = _describe(message)
-            if len(text) <= INLINE:
-                headers["inline"][rank] = text
-            else:
-                heads[rank].append(torch.frombuffer(bytearray(text), dtype=torch.uint8))
-            heads[rank] += message.ids
-            bodies[rank] = message.rows
-            headers["text"][rank] = len(text)
-        headers["protocol"] = PROTOCOL
-        headers["sizes"] = [[_size(h), _size(b)] for h, b in zip(heads, bodies, strict=True)]
-        headers["busy"] = headers["sizes"].any(axis=0)
-        ends = headers["sizes"][:, 1].cumsum()
-        headers["start"] = ends - headers["sizes"][:, 1] if self._write_shared(bodies) else -1
+        texts, sizes = [b""] * self.size, [0] * self.size
+        pieces: list[bytes | Tensor] = []
+        for rank in sorted(outgoing.keys() - {self.rank}):
+            texts[rank], payload = _pack(outgoing[rank])
+            sizes[rank] = sum([_aligned(_bytes_in(piece)) for piece in payload])
+            pieces += payload
+        total, start, headers = sum(sizes), 0, []
+        is_shared = self._write_shared(pieces, total)
+        for text, size in zip(texts, sizes, strict=True):
+            place = start if is_shared else -1
+            headers.append(_HEADER.pack(PROTOCOL, len(text), size, total, place, text))
+            start += size
 
-        width = [HEADER.itemsize] * self.size
-        theirs = self._all_to_all([torch.from_numpy(headers.view(np.uint8))], width, width)
-        received = theirs.numpy().view(HEADER)
-        for rank in np.flatnonzero(received["protocol"] != PROTOCOL):
-            raise ClusterError(f"rank {rank} runs another release of padless.")
-        sent_sizes, sizes = headers["sizes"].T.tolist(), received["sizes"].T.tolist()
-        any_head, any_body = received["busy"].sum(axis=0)
-        head = (
-            self._all_to_all(_all_bytes(heads), sent_sizes[0], sizes[0]) if any_head else theirs[:0]
-        )
-        if any_body and received["start"].min() >= 0:
-            body = self._read_shared(received["start"].tolist(), sizes[1])
-        else:
-            body = (
-                self._all_to_all(_all_bytes(bodies), sent_sizes[1], sizes[1])
-                if any_body
-                else head[:0]
-            )
-        self.bytes_sent += self._with_others(headers)
-        self.bytes_received += self._with_others(received)
+        theirs = self._exchange_headers(headers)
+        payloads = self._exchange_payloads(theirs, pieces, sizes)
+        self.bytes_sent += total + _HEADER.size * (self.size - 1)
+        self.bytes_received += _HEADER.size * (self.size - 1)
+        received, start = {}, 0
+        for rank, header in enumerate(theirs):
+            if header.text:
+                received[rank] = _unpack(header, payloads, start)
+                start += header.size
+            elif rank == self.rank and rank in outgoing:
+                received[rank] = outgoing[rank]
+        self.bytes_received += start
+        return received
 
-        its_head, its_body = head.split(sizes[0]), body.split(sizes[1])
-        return {
-            rank: _unpack(received[rank], its_head[rank], its_body[rank])
-            for rank in np.flatnonzero(received["text"]).tolist()
-        }
+    def _write_shared(self, pieces: Sequence[bytes | Tensor], total: int) -> bool:
+        if self.shared:
+            with suppress(OSError):  # a limit on the size of files holds for this one too
+                _copy_to(self.shared.next_buffer().reserve(total), pieces)
+                return True
+        return False
 
-    def _all_to_all(self, pieces: list[Tensor], sent_sizes: list[int], sizes: list[int]) -> Tensor:
-        received = recycled([sum(sizes)], torch.uint8)
-        sent = join(pieces) if pieces else received.new_empty(0)
+    def _exchange_headers(self, headers: list[bytes]) -> list[Header]:
+        if self.shared:
+            return [Header(*_HEADER.unpack(each)) for each in self.shared.exchange_headers(headers)]
+        sent = torch.frombuffer(bytearray(b"".join(headers)), dtype=torch.uint8)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group)
+        theirs = [Header(*each) for each in _HEADER.iter_unpack(received.numpy().data)]
+        for rank, header in enumerate(theirs):
+            if header.protocol != PROTOCOL:
+                raise ClusterError(f"rank {rank} runs another release of padless.")
+        return theirs
+
+    def _exchange_payloads(
+        self, theirs: list[Header], pieces: Sequence[bytes | Tensor], sent_sizes: list[int]
+    ) -> Any:
+        """The bytes of every rank's payload for this one, end to end, or None if there are none."""
+        sizes = [header.size for header in theirs]
+        if self.shared and all(header.start >= 0 for header in theirs):
+            if not any(sizes):
+                return None
+            received = recycled([sum(sizes)], torch.uint8)
+            address = received.data_ptr()
+            for rank, header in enumerate(theirs):
+                source = self.shared.buffer_of(rank).address(header.start, header.size)
+                ctypes.memmove(address, source, header.size)
+                address += header.size
+            return received
+        if not any(header.total for header in theirs):
+            return None
+        sent, received = (recycled([sum(each)], torch.uint8) for each in (sent_sizes, sizes))
+        _copy_to(sent.data_ptr(), pieces)
         dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
         return received
 
-    def _write_shared(self, bodies: Sequence[Sequence[Tensor]]) -> bool:
-        """Put rows in this rank's next buffer, and say whether that could be done."""
-        if not self._shared_buffers:
-            return False
-        self._current ^= 1
-        pieces = _all_bytes(bodies)
-        try:
-            room = self._shared_buffers[self.rank][self._current].reserve(_size(pieces))
-        except OSError:  # a limit on the size of files holds for this one too
-            return False
-        for piece in pieces:
-            room[: len(piece)].copy_(piece)
-            room = room[len(piece) :]
-        return True
 
-    def _read_shared(self, starts: list[int], sizes: list[int]) -> Tensor:
-        received = recycled([sum(sizes)], torch.uint8)
-        for buffers, start, place in zip(
-            self._shared_buffers, starts, received.split(sizes), strict=True
-        ):
-            if len(place):
-                place.copy_(buffers[self._current].view(start, len(place)))
-        return received
-
-    def _with_others(self, headers: Any) -> int:
-        """The bytes of an exchange in one direction, less what this rank told itself."""
-        sizes = headers["sizes"].sum(axis=1) + HEADER.itemsize
-        return int(sizes.sum() - sizes[self.rank])
+def _pack(messages: Sequence[Message]) -> tuple[bytes, list[bytes | Tensor]]:
+    """The text that describes the messages, and the pieces of their payload."""
+    tensors: list[Any] = []
+    described = []
+    for data, ids, rows, _ in messages:
+        its_tensors = [*ids, *rows]
+        if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in its_tensors):
+            raise ValueError("a message's tensors must be contiguous and on the host.")
+        kinds = [[_KINDS.index(tensor.dtype), *tensor.shape] for tensor in its_tensors]
+        described.append([data, len(ids), kinds])
+        tensors += its_tensors
+    text = to_json(described).encode()
+    return text, tensors if len(text) <= INLINE else [text, *tensors]
 
 
-def _describe(message: Message) -> bytes:
-    counts = [ids.shape[0] for ids in message.ids]
-    kinds = [[dtype_name(rows.dtype), rows.shape] for rows in message.rows]
-    text = json.dumps([message.data, counts, kinds], separators=(",", ":")).encode()
-    return text + b" " * (-len(text) % 8)  # so that the ids after it are aligned
+def _unpack(header: Header, payloads: Tensor, start: int) -> Sequence[Message]:
+    text = header.inline[: header.text]
+    if header.text > INLINE:
+        text = payloads[start : start + header.text].numpy().tobytes()
+        start += _aligned(header.text)
+    messages = []
+    for data, id_count, kinds in json.loads(text):
+        tensors = []
+        for kind, *shape in kinds:
+            size = math.prod(shape) * _KINDS[kind].itemsize
+            if size:
+                tensors.append(payloads[start : start + size].view(_KINDS[kind]).view(shape))
+            else:
+                tensors.append(torch.empty(shape, dtype=_KINDS[kind], device="cpu"))
+            start += _aligned(size)
+        messages.append(Message(data, tensors[:id_count], tensors[id_count:]))
+    return messages
 
 
-def _unpack(header: Any, head: Tensor, body: Tensor) -> Message:
-    start = 0 if header["text"] <= INLINE else int(header["text"])
-    data, counts, kinds = json.loads(head[:start].numpy().tobytes() if start else header["inline"])
-    ids = head[start:].view(torch.int64).split(counts) if counts else ()
-    sizes = [math.prod(shape) * DTYPES[name].itemsize for name, shape in kinds]
-    rows = []
-    for piece, (name, shape) in zip(body.split(sizes) if sizes else (), kinds, strict=True):
-        aligned = piece.clone() if piece.storage_offset() % DTYPES[name].itemsize else piece
-        rows.append(aligned.view(DTYPES[name]).view(shape))
-    return Message(data, ids, rows)
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def _all_bytes(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    tensors = [tensor for group in groups for tensor in group if tensor.numel()]
-    return [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in tensors]
+def _copy_to(address: int, pieces: Sequence[bytes | Tensor]) -> None:
+    # Slicing and copying in torch would take several microseconds a piece.
+    for piece in pieces:
+        size = _bytes_in(piece)
+        ctypes.memmove(address, piece if isinstance(piece, bytes) else piece.data_ptr(), size)
+        if size % 8:
+            ctypes.memset(address + size, 0, -size % 8)
+        address += _aligned(size)
 
 
-def _size(group: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in group)
+def _bytes_in(piece: bytes | Tensor) -> int:
+    return len(piece) if isinstance(piece, bytes) else piece.nbytes
+
+
+def _aligned(size: int) -> int:
+    return size + -size % 8
