@@ -5,6 +5,8 @@ namespace padless {
 
 void bind_dropout_add(nb::module_& m);
 void bind_fingerprint(nb::module_& m);
+void bind_linear_cross_entropy(nb::module_& m);
+void bind_linear_topk(nb::module_& m);
 void bind_peak(nb::module_& m);
 void bind_recurrent(nb::module_& m);
 void bind_lookup(nb::module_& m);
@@ -47,6 +49,8 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   m.def("builds", builds);
   bind_dropout_add(m);
   bind_fingerprint(m);
+  bind_linear_cross_entropy(m);
+  bind_linear_topk(m);
   bind_peak(m);
   bind_recurrent(m);
   bind_lookup(m);

@@ -63,6 +63,13 @@ def op_calls():
     yield padless.pool, {"x": Ragged(ragged(floats(6, 4)), [0, 0, 3]), "mode": "max", "empty": 1.0}
     yield padless.dropout_add, {"x": floats(6, 4), "y": floats(6, 4), "p": 0.5, "training": True}
     yield padless.dropout_add, {"x": ragged(floats(6, 4)), "y": ragged(floats(6, 4))}
+    given = {"x": ragged(floats(6, 4)), "weight": floats(5, 4), "bias": floats(5)}
+    given |= {"targets": ragged(ids()), "ignore_index": 0, "label_smoothing": 0.1}
+    yield padless.linear_cross_entropy, given | {"reduction": "none"}
+    given |= {"x": floats(6, 4), "targets": ids(), "negatives": ids()[:4], "log_q": floats(5)}
+    yield with_arguments(padless.linear_cross_entropy, **given)
+    given |= {"x": floats(3, 4), "k": 3, "exclude": ragged(ids())}
+    yield with_arguments(padless.linear_topk, **given)
     yield padless.accelerate, {"model": torch.nn.Identity()}
     yield padless.undo_accelerate, {"model": torch.nn.Identity()}
     yield padless.backend, {"device": "meta"}

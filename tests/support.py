@@ -29,6 +29,14 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = backends_at_hand()
 KERNELS = [backend for backend in BACKENDS if backend.name not in ("torch", "reference")]
 
+# Runs a test that takes `backend` on the torch back end as well.
+also_on_torch = pytest.mark.parametrize(
+    "backend",
+    dict.fromkeys([*BACKENDS, Backend("torch", "cpu")]),
+    ids=lambda backend: backend.name,
+    indirect=True,
+)
+
 # The most relative error allowed against float64.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 

@@ -9,6 +9,8 @@ from padless._core.late_errors import check_errors
 from padless.nn._accelerate import accelerate, undo_accelerate
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
+from padless.ops.linear_cross_entropy import linear_cross_entropy
+from padless.ops.linear_topk import linear_topk
 from padless.ops.pool import pool
 from padless.ragged import Ragged, collate
 
@@ -30,6 +32,8 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "embedding_bags",
+    "linear_cross_entropy",
+    "linear_topk",
     "nn",
     "optim",
     "pool",

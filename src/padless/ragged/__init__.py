@@ -1,6 +1,7 @@
 """The batch type, `Ragged`, and its conversions. Only it and `collate` are public."""
 
 from padless.ragged._collate import collate
+from padless.ragged._functions import register_function
 from padless.ragged._lists import concatenate, from_list
 from padless.ragged._packed import Packing, PackingError, check_same_packing
 from padless.ragged._padded import checked_lengths, unpad
@@ -18,6 +19,7 @@ __all__ = [
     "from_list",
     "in_outer_rows",
     "innermost",
+    "register_function",
     "unpad",
     "with_same_rows",
 ]

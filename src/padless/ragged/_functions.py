@@ -313,3 +313,12 @@ def _rules_by_function() -> dict[str, list[tuple[Function, str, Rule]]]:
 
 
 _RULES = _rules_by_function()
+
+
+def register_function(func: Function, implementation: Function) -> None:
+    """Have an op built on Ragged serve torch's `func`, whose arguments `implementation` takes."""
+
+    def rule(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return implementation(*args, **kwargs)
+
+    _RULES.setdefault(func.__name__, []).append((func, func.__name__, rule))

@@ -1,0 +1,309 @@
+// For each query, the k rows of the table with the highest score, x . weight[id] + bias[id].
+//
+//   x            [Q, D]
+//   weight       [V, D]
+//   excluded     [E]      ids to pass over; query q's are [offsets[q], offsets[q + 1])
+//   scores, ids  [Q, k]   best first, and then -inf and -1 if too few ids remain
+//
+// A block of queries reads the table once, a tile at a time. Each score is compared with its
+// query's k-th best so far, and only those that pass are looked at again. Threads take different
+// blocks if there are enough queries, and otherwise different parts of the table.
+//
+// Every score of a call is summed in the same order, so equal rows tie exactly, and the result does
+// not depend on the thread count.
+#include <vector>
+
+#include "core/any_floats.h"
+#include "core/arena.h"
+#include "linear_topk/selection.h"
+#include "segments/offsets.h"
+
+namespace padless {
+namespace linear_topk {
+namespace {
+
+// Up to this many queries would leave too many vector lanes idle, and use dot products instead.
+constexpr int64_t kFewQueries = kWidth / 2;
+// A block of this many queries does enough arithmetic on a row to hide reading it.
+constexpr int64_t kEnoughQueries = 64;
+constexpr int64_t kMostQueries = 128;
+constexpr int64_t kTileFloats = 24576;   // of the table; a fifth of a small L2 cache
+constexpr int64_t kMostBytes = 8 << 20;  // of queries and candidates, on all threads together
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// A bit for each lane in which a > b, or either is NaN.
+PADLESS_INLINE uint32_t not_at_most(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(_mm_cmpnle_ps(a, b));
+#else
+  return sum_lanes(~(Words)(a <= b) & Words{1, 2, 4, 8});
+#endif
+}
+
+struct Problem {
+  int64_t queries, width, rows, k;  // Q, D, V
+  AnyFloats x, weight, bias, scores;
+  int64_t* ids;
+  const int64_t *excluded, *offsets;
+};
+
+struct Plan {
+  Plan(const Problem& p, int threads) : few(p.queries <= kFewQueries) {
+    const double work = double(p.rows) * row_cost(p.width) * ceil_div(p.queries, kFewQueries);
+    threads = std::clamp<double>(work / 131072, 1, threads);
+    for (teams = threads; teams > 1; --teams) {
+      if (threads % teams == 0 && p.queries >= teams * kEnoughQueries) break;
+    }
+    parts = threads / teams;
+    k = std::min(p.k, p.rows);
+    capacity = Selection::capacity_for(k, ceil_div(p.rows, parts));
+    const int64_t per_query = threads * (capacity * sizeof(Key) + p.width * sizeof(float));
+    const int64_t most = std::clamp<int64_t>(kMostBytes / per_query, kWidth, kMostQueries);
+    const int64_t blocks = round_up(ceil_div(p.queries, most), teams);
+    block = few ? p.queries : round_up(ceil_div(p.queries, blocks), kWidth);
+    // `multiply` sums in another order in register tiles that are not full.
+    tile = std::clamp<int64_t>(kTileFloats / p.width / kTileRows / 4, 1, 4) * kTileRows * 4;
+  }
+
+  bool few;
+  int teams, parts;  // each team takes a block of queries, and splits the table into parts
+  int64_t block, tile, k, capacity;
+};
+
+// One block of queries against one part of the table.
+class Search {
+ public:
+  Search(const Problem& p, const Plan& plan, Arena& arena, Key* keys)
+      : p_(p),
+        plan_(plan),
+        x_(arena.take(kWidth, p.width)),
+        x_transposed_(arena.take(plan.few ? 0 : packed_size(p.width, plan.block))),
+        rows_(arena.take(plan.tile, p.width)),
+        bias_(arena.take(round_up(plan.tile, kWidth))),
+        scores_(plan.few ? arena.take(plan.block, plan.tile) : arena.take(plan.tile, plan.block)),
+        thresholds_(arena.take(plan.block)),
+        hits_(reinterpret_cast<uint32_t*>(arena.take(plan.tile * ceil_div(plan.block, kWidth)))),
+        keys_(keys),
+        selections(plan.block) {}
+
+  // `sets` has each query's excluded ids.
+  void run(int64_t first, int64_t count, int64_t begin, int64_t end, const IdSet* sets) {
+    const int64_t width = p_.width;
+    for (int64_t q = 0; q < plan_.block; ++q) {
+      selections[q] = {keys_ + q * plan_.capacity, 0, 0, q < count ? sets[q] : IdSet()};
+      thresholds_[q] = q < count ? kNaN : std::numeric_limits<float>::infinity();
+    }
+    for (int64_t q = 0; q < count; q += kWidth) {
+      const int64_t n = std::min<int64_t>(kWidth, count - q);
+      for (int64_t i = 0; i < n; ++i) p_.x.read((first + q + i) * width, width, x_[i]);
+      if (!plan_.few) pack_transposed(x_, n, width, x_transposed_, q);
+    }
+    std::fill_n(bias_, round_up(plan_.tile, kWidth), 0);
+    for (int64_t id = begin; id < end; id += plan_.tile) {
+      const int64_t n = std::min(plan_.tile, end - id);
+      if (p_.bias) p_.bias.read(id, n, bias_);
+      plan_.few ? search_by_query(count, id, n)
+                : search_by_row(count, id, n, std::min(plan_.tile, end - id - n));
+    }
+    for (int64_t q = 0; q < count; ++q) selections[q].cut_back(plan_.k);
+  }
+
+ private:
+  // The rows [id, id + n) as float32, and then zeros up to `padded` rows.
+  Matrix<const float> rows(int64_t id, int64_t n, int64_t padded) {
+    if (p_.weight.floats() && n == padded) return {p_.weight.floats() + id * p_.width, p_.width};
+    for (int64_t r = 0; r < n; ++r) p_.weight.read((id + r) * p_.width, p_.width, rows_[r]);
+    for (int64_t r = n; r < padded; ++r) fill_row(rows_[r], 0, p_.width);
+    return rows_;
+  }
+
+  // Scores are [queries, rows].
+  void search_by_query(int64_t count, int64_t id, int64_t n) {
+    multiply_unpacked(count, n, p_.width, x_, rows(id, n, n), scores_, {});
+    for (int64_t q = 0; q < count; ++q) {
+      for_vectors<float>(0, n, [&](int64_t r, auto lanes) {
+        const Floats scores = load(scores_[q] + r, lanes) + load(bias_ + r);
+        uint32_t passed = not_at_most(scores, splat(thresholds_[q])) & ((1u << lanes) - 1);
+        for (; passed; passed &= passed - 1) {
+          const int lane = std::countr_zero(passed);
+          offer(q, scores[lane], id + r + lane);
+        }
+      });
+    }
+  }
+
+  // Scores are [rows, queries]. `following` rows are fetched meanwhile.
+  void search_by_row(int64_t count, int64_t id, int64_t n, int64_t following) {
+    const int64_t padded = round_up(n, kTileRows), columns = round_up(count, kWidth);
+    const Matrix<float> scores = scores_;
+    multiply(padded, columns, p_.width, Left::rows(rows(id, n, padded)),
+             Right::packed(x_transposed_, p_.width), scores, {}, false,
+             p_.weight.span((id + n) * p_.width, following * p_.width));
+    // Listing the vectors that have a hit first leaves this loop with no branch to mispredict.
+    static_assert(kMostQueries <= 256 && kWidth <= 16);
+    uint32_t* const hits = hits_;
+    const float* const bias = bias_;
+    int64_t found = 0;
+    for (int64_t q = 0; q < columns; q += kWidth) {
+      const Floats threshold = load(thresholds_ + q);
+      const uint32_t real = (1u << std::min<int64_t>(kWidth, count - q)) - 1;
+      for (int64_t r = 0; r < n; ++r) {
+        const uint32_t passed = not_at_most(load(scores[r] + q) + bias[r], threshold) & real;
+        hits[found] = r << 24 | q << 16 | passed;
+        found += passed != 0;
+      }
+    }
+    for (int64_t h = 0; h < found; ++h) {
+      const int64_t r = hits[h] >> 24;
+      for (uint32_t passed = hits[h] & 0xffff; passed; passed &= passed - 1) {
+        const int64_t q = (hits[h] >> 16 & 0xff) + std::countr_zero(passed);
+        offer(q, scores[r][q] + bias[r], id + r);
+      }
+    }
+  }
+
+  // Ids come in ascending order, so a score that only equals the threshold has lost the tie.
+  PADLESS_INLINE void offer(int64_t q, float score, int64_t id) {
+    Selection& best = selections[q];
+    if (best.offer(score, id, plan_.k, plan_.capacity)) thresholds_[q] = score_of(best.least);
+  }
+
+  const Problem& p_;
+  const Plan& plan_;
+  Matrix<float> x_;
+  float* x_transposed_;
+  Matrix<float> rows_;
+  float* bias_;
+  Matrix<float> scores_;
+  float* thresholds_;  // NaN lets every score pass
+  uint32_t* hits_;
+  Key* keys_;
+
+ public:
+  std::vector<Selection> selections;
+};
+
+// Merges what the parts of the table gave for the query in `slot` of their block.
+void write_result(const Problem& p, const Plan& plan, const Search* parts, int64_t slot,
+                  int64_t query, Key* merged) {
+  Selection all{merged, 0, 0, {}};
+  for (int part = 0; part < plan.parts; ++part) {
+    const Selection& each = parts[part].selections[slot];
+    std::copy_n(each.keys, each.size, merged + all.size);
+    all.size += each.size;
+    all.cut_back(plan.k);
+  }
+  std::sort(merged, merged + all.size, std::greater<>());
+  for (int64_t j = 0; j < p.k; j += kWidth) {
+    const int64_t n = std::min<int64_t>(kWidth, p.k - j);
+    float scores[kWidth] = {};
+    for (int64_t i = 0; i < n; ++i) {
+      const bool real = j + i < all.size;
+      scores[i] = real ? score_of(merged[j + i]) : -std::numeric_limits<float>::infinity();
+      p.ids[query * p.k + j + i] = real ? id_of(merged[j + i]) : -1;
+    }
+    p.scores.write(query * p.k + j, n, scores);
+  }
+}
+
+void run(const Problem& p, int threads) {
+  const Plan plan(p, threads);
+  const int workers = plan.teams * plan.parts;
+  const int64_t per_round = plan.teams * plan.block;
+  const int mergers = std::min<int64_t>(workers, p.queries);
+  const int64_t keys_each = plan.block * plan.capacity, merged_each = std::min(2 * plan.k, p.rows);
+  Arena sizes;
+  Search(p, plan, sizes, nullptr);
+  const Scratch floats(workers * sizes.used() * sizeof(float));
+  const Scratch keys((workers * keys_each + mergers * merged_each) * sizeof(Key));
+  Key* const merged = keys.as<Key>() + workers * keys_each;
+  Arena arena(floats.as<float>());
+  std::vector<Search> searches;
+  searches.reserve(workers);
+  for (int w = 0; w < workers; ++w) {
+    searches.emplace_back(p, plan, arena, keys.as<Key>() + w * keys_each);
+  }
+  std::vector<IdSet> sets(per_round);
+  std::vector<uint32_t> slots;
+
+  for (int64_t first = 0; first < p.queries; first += per_round) {
+    const int64_t count = std::min(per_round, p.queries - first);
+    if (p.offsets) {
+      const int64_t* const offsets = p.offsets + first;
+      auto slots_before = [&](int64_t q) { return IdSet::slots_for(offsets[q] - offsets[0], q); };
+      slots.resize(slots_before(count));
+      parallel_for(count, 1 + count * 16384 / slots.size(), workers, [&](int64_t q, int64_t end) {
+        for (; q < end; ++q) {
+          sets[q] = IdSet(&slots[slots_before(q)], slots_before(q + 1) - slots_before(q));
+          sets[q].assign(p.excluded + offsets[q], offsets[q + 1] - offsets[q]);
+        }
+      });
+    }
+    parallel(workers, [&](int thread, int given) {
+      for (int w = thread; w < workers; w += given) {
+        const int64_t q = w / plan.parts * plan.block, part = w % plan.parts;
+        if (q >= count) continue;
+        searches[w].run(first + q, std::min(plan.block, count - q), p.rows * part / plan.parts,
+                        p.rows * (part + 1) / plan.parts, &sets[q]);
+      }
+    });
+    parallel(mergers, [&](int thread, int given) {
+      for (int64_t q = count * thread / given; q < count * (thread + 1) / given; ++q) {
+        write_result(p, plan, &searches[q / plan.block * plan.parts], q % plan.block, first + q,
+                     merged + thread * merged_each);
+      }
+    });
+  }
+}
+
+// This mirrors the NamedTuple in ops/linear_topk/_call.py.
+struct Call {
+  Array x, weight, bias, excluded, offsets;
+  int64_t k;
+  PADLESS_FIELDS(x, weight, bias, excluded, offsets, k)
+};
+
+void check_excluded(const Problem& p, int64_t total) {
+  using std::to_string;
+  segments::check_offsets("linear_topk", p.offsets, p.queries, total);
+  for (int64_t i = 0; i < total; ++i) {
+    if (p.excluded[i] >= 0 && p.excluded[i] < p.rows) continue;
+    const int64_t q = std::upper_bound(p.offsets, p.offsets + p.queries, i) - p.offsets - 1;
+    throw std::out_of_range("linear_topk: id " + to_string(p.excluded[i]) + " at position " +
+                            to_string(i - p.offsets[q]) + " of row " + to_string(q) +
+                            " of exclude is out of range for a table of " + to_string(p.rows) +
+                            " rows.");
+  }
+}
+
+void linear_topk(Call call, Array scores, Array ids, int threads) {
+  Problem p{};
+  p.queries = call.x.size(0), p.width = call.x.size(1), p.rows = call.weight.size(0), p.k = call.k;
+  const bool wide = call.x.holds<double>() || call.weight.holds<double>() ||
+                    call.bias.holds<double>() || scores.holds<double>();
+  if (wide || !scores || p.width == 0 || p.rows == 0 || p.rows >> 32 || p.k < 0) {
+    throw std::invalid_argument("linear_topk: the kernel cannot take these arguments.");
+  }
+  p.x = AnyFloats(call.x, "x", {p.queries, p.width});
+  p.weight = AnyFloats(call.weight, "weight", {p.rows, p.width});
+  p.bias = AnyFloats(call.bias, "bias", {p.rows});
+  p.scores = AnyFloats(scores, "scores", {p.queries, p.k});
+  p.ids = ids.data<int64_t>("ids", {p.queries, p.k});
+  if (call.excluded) {
+    p.excluded = call.excluded.data<int64_t>("exclude", {call.excluded.numel()});
+    p.offsets = call.offsets.data<int64_t>("offsets", {p.queries + 1});
+    check_excluded(p, call.excluded.numel());
+  }
+  if (p.queries && p.k) run(p, std::max(threads, 1));
+}
+
+}  // namespace
+}  // namespace linear_topk
+
+void bind_linear_topk(nb::module_& m) { def_kernel(m, "linear_topk", linear_topk::linear_topk); }
+
+}  // namespace padless
