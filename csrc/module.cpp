@@ -3,6 +3,7 @@
 
 namespace padless {
 
+void bind_attention(nb::module_& m);
 void bind_dropout_add(nb::module_& m);
 void bind_fingerprint(nb::module_& m);
 void bind_linear_cross_entropy(nb::module_& m);
@@ -47,6 +48,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   }
 
   m.def("builds", builds);
+  bind_attention(m);
   bind_dropout_add(m);
   bind_fingerprint(m);
   bind_linear_cross_entropy(m);

@@ -7,6 +7,7 @@ from padless import nn, optim
 from padless._backend import backend
 from padless._core.late_errors import check_errors
 from padless.nn._accelerate import accelerate, undo_accelerate
+from padless.ops.attention import attention
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.linear_cross_entropy import linear_cross_entropy
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Ragged",
     "accelerate",
+    "attention",
     "backend",
     "check_errors",
     "collate",

@@ -1,10 +1,12 @@
 """Modules over padless's ops."""
 
+from padless.nn._attention import MultiheadAttention
 from padless.nn._dropout_add import DropoutAdd
 from padless.nn._embedding import Embedding, EmbeddingBag
 from padless.nn._pool import Pool
 from padless.nn._recurrent import GRU, LSTM
 from padless.nn._recurrent_cells import GRUCell, LSTMCell
+from padless.nn._transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
     "GRU",
@@ -14,5 +16,8 @@ __all__ = [
     "EmbeddingBag",
     "GRUCell",
     "LSTMCell",
+    "MultiheadAttention",
     "Pool",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
 ]

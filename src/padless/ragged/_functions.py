@@ -31,6 +31,12 @@ _ADVICE = (
     "batch.values, and batch.with_values to put the rows back; to work on a dense tensor use "
     "batch.to_padded()."
 )
+_INSTEAD = {
+    "embedding_bag": "padless.embedding_bag or padless.nn.EmbeddingBag, which "
+    "padless.accelerate(model) swaps in",
+    "scaled_dot_product_attention": "padless.attention, with values of shape [N, heads, D]",
+    "multi_head_attention_forward": "padless.nn.MultiheadAttention",
+}
 
 
 # torch 2.11's Dynamo cannot use an operator's name as a key unless it is told that it is constant.
@@ -46,11 +52,8 @@ def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
             if kwargs.get("out") is not None:
                 raise TypeError(f"{op}: out= cannot be used with a Ragged. Use the result instead.")
             return rule(op, func, args, kwargs)
-    if name == "embedding_bag":
-        raise TypeError(
-            "torch's embedding_bag does not take a Ragged. Use padless.embedding_bag or "
-            "padless.nn.EmbeddingBag, which padless.accelerate(model) swaps in."
-        )
+    if name in _INSTEAD:
+        raise TypeError(f"torch's {name} does not take a Ragged. Use {_INSTEAD[name]}.")
     raise TypeError(
         f"{name} does not take a Ragged, because it is not known to keep rows apart. {_ADVICE}"
     )

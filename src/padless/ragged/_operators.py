@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -38,6 +38,10 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
         return _functions.elementwise(op, func, (other, self) if reflected else (self, other), {})
 
     return method
+
+
+class _NotATensorError(TypeError, AttributeError):
+    """Says what to do instead, and still lets `hasattr` answer False."""
 
 
 class Operators:
@@ -79,6 +83,15 @@ class Operators:
         raise TypeError(
             "The truth value of a Ragged is ambiguous. Use len(batch) to count its rows, "
             "torch.equal(a, b) to compare two, or batch.values.any()."
+        )
+
+    @property
+    def is_nested(self) -> NoReturn:
+        """The first thing that torch's attention modules ask of their input."""
+        raise _NotATensorError(
+            "A Ragged is not a tensor, and torch's attention modules do not take one. Use "
+            "padless.nn.MultiheadAttention, TransformerEncoderLayer or TransformerEncoder, which "
+            "have the same arguments and state dicts."
         )
 
     if TYPE_CHECKING:

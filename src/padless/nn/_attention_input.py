@@ -1,0 +1,223 @@
+"""What the attention modules are called with: which masks the op can stand in for, and the rows."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from padless import _torch
+from padless._core.checks import Integers, check_floats, check_same_device
+from padless._core.dtypes import result_dtype
+from padless._core.onnx import exporting
+from padless._core.route import route_for, tracing
+from padless.ops import segments
+from padless.ragged import Ragged, unpad
+
+
+class Masks(NamedTuple):
+    """A call's masks, sorted by who applies them.
+
+    Attributes:
+        unpadded: Whether the call runs on Raggeds. If not, it is torch's.
+        causal: Whether `attn_mask` is causal. On Raggeds it is then None.
+        attn_mask: What is still to be applied.
+        padding: `[B, T]`, True for a key that is padding. In a call of torch's, the results to set
+            to zero: a graph cannot skip the padding that an eager call would, but gives the same.
+    """
+
+    unpadded: bool
+    causal: bool
+    attn_mask: Tensor | None
+    padding: Tensor | None = None
+
+
+def read_masks(
+    op: str,
+    query: Any,
+    key: Any,
+    attn_mask: Tensor | None,
+    padding_mask: Tensor | None,
+    is_causal: bool,
+    lengths: Integers | None,
+    batch_first: bool,
+    for_torch: bool = False,
+) -> Masks:
+    """`for_torch` leaves to torch every call that it can take."""
+    for name, x in (("query", query), ("key", key)):
+        if not isinstance(x, (Tensor, Ragged)):
+            raise TypeError(f"{op}: {name} must be a Ragged or a tensor, got {type(x).__name__}.")
+    for mask in (attn_mask, padding_mask):
+        if mask is not None:
+            _check_mask(op, mask, query)
+    if lengths is not None or isinstance(query, Ragged) or isinstance(key, Ragged):
+        if padding_mask is not None:
+            raise ValueError(
+                f"{op}: a key padding mask is for a padded tensor without lengths, but got "
+                f"{'a Ragged' if lengths is None else 'lengths'} too."
+            )
+        return _on_rows(op, query, key, attn_mask, is_causal, batch_first)
+    if query.is_nested or key.is_nested:
+        return Masks(False, is_causal, attn_mask)
+
+    batched = query.dim() == key.dim() == 3
+    time = int(batch_first and batched)
+    fusable: Any = batched and not for_torch and (padding_mask is not None or _beats_torch(query))
+    if fusable and (is_causal or attn_mask is not None):
+        fusable = query.shape[time] == key.shape[time]
+        # As in torch, the hint is believed unless there is padding too.
+        if fusable and attn_mask is not None and not (is_causal and padding_mask is None):
+            fusable = _is_causal(attn_mask, key.shape[time])
+    padding = None
+    if fusable is not False and padding_mask is not None:
+        fits = padding_mask.shape == (key.shape[1 - time], key.shape[time])
+        padding, at_ends = _read_padding(padding_mask) if fits else (None, False)
+        fusable = fusable & at_ends
+
+    causal = is_causal or attn_mask is not None
+    if fusable is True or (fusable is not False and _can_read(fusable) and fusable):
+        return Masks(True, causal, None, padding)
+    if is_causal and attn_mask is None:
+        attn_mask = _causal_mask(query.shape[time], key.shape[time], padding_mask, query.device)
+    zeroed = padding is not None and (causal or query is key) and not _can_read(padding)
+    return Masks(False, is_causal, attn_mask, padding & fusable if zeroed else None)
+
+
+def _on_rows(
+    op: str, query: Any, key: Any, mask: Tensor | None, is_causal: bool, batch_first: bool
+) -> Masks:
+    if mask is None and isinstance(query, Ragged):
+        return Masks(True, is_causal, None)
+    queries, keys = (
+        x.shape[int(batch_first)] if isinstance(x, Tensor) and x.dim() == 3 else None
+        for x in (query, key)
+    )
+    if queries is not None and keys is not None:
+        same_rows = queries == keys
+        if is_causal and mask is None and not same_rows:
+            mask = _causal_mask(queries, keys, None, query.device)
+    else:
+        same_rows = isinstance(query, Ragged) and query.offsets is getattr(key, "offsets", None)
+    if mask is None:
+        return Masks(True, is_causal, None)
+    sizes = zip((queries, keys), mask.shape[-2:], strict=False)
+    if mask.dim() not in (2, 3) or any(size not in (None, given) for size, given in sizes):
+        raise ValueError(
+            f"{op}: the attention mask must have shape [Tq, Tk] or [B * heads, Tq, Tk], with the "
+            f"padded lengths of the queries and keys, got {list(mask.shape)}."
+        )
+    if same_rows and (is_causal or (_can_read(mask) and _is_causal(mask, mask.shape[-1]))):
+        return Masks(True, True, None)
+    return Masks(True, False, mask)
+
+
+def _check_mask(op: str, mask: Any, query: Any) -> None:
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        got = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{op}: a mask must be a tensor of booleans or floats, got {got}.")
+    check_same_device(op, "the mask", mask, "the input", query)
+
+
+def _beats_torch(x: Tensor) -> bool:
+    """Whether the op is faster than torch where there is no padding to skip."""
+    dtype = result_dtype(x)
+    if dtype == torch.float64 or (dtype == torch.bfloat16 and _torch.has_bfloat16_products()):
+        return False
+    return route_for(x, has_triton=False) == "cpu" and not exporting()
+
+
+def _can_read(x: Tensor) -> bool:
+    return not (tracing() or x.is_meta or _torch.transformed())
+
+
+def _hidden(mask: Tensor) -> tuple[Tensor, Tensor | bool]:
+    """What a mask hides, and whether that is all that it does."""
+    if mask.dtype == torch.bool:
+        return mask, True
+    hidden = mask == -math.inf
+    return hidden, not mask.requires_grad and (hidden | (mask == 0)).all()
+
+
+def _is_causal(mask: Tensor, steps: int) -> Tensor | bool:
+    if mask.shape != (steps, steps) or mask.requires_grad:
+        return False
+    return (mask == _causal_mask(steps, steps, mask, mask.device)).all()
+
+
+def _causal_mask(queries: int, keys: int, like: Tensor | None, device: torch.device) -> Tensor:
+    if like is None or like.dtype == torch.bool:
+        return torch.ones(queries, keys, dtype=torch.bool, device=device).triu(1)
+    return like.new_full((queries, keys), -math.inf).triu(1)
+
+
+def _read_padding(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """What a key padding mask hides, and whether that is only the starts and ends of rows.
+
+    A hidden item between real ones is no padding, and its own result may be wanted.
+    """
+    hidden, only_hides = _hidden(mask)
+    starts = (hidden[:, :-1] & ~hidden[:, 1:]).sum(1) + (~hidden[:, :1]).sum(1)
+    return hidden, (starts <= 1).all() & only_hides
+
+
+class Unpadded(NamedTuple):
+    """An input as a Ragged, and the way back."""
+
+    rows: Ragged
+    grid: tuple[int, int] | None = None  # B and T of a padded input
+    batch_first: bool = True
+    places: tuple[Tensor, Tensor] | None = None  # each item's row and step, if there is padding
+
+    def like_input(self, values: Tensor) -> Any:
+        """One result for each item, as the kind of batch that came in, with zeros for padding."""
+        if self.grid is None:
+            return self.rows.with_values(values)
+        if self.places is None:
+            out = values.unflatten(0, self.grid)
+            return out if self.batch_first else out.transpose(0, 1).contiguous()
+        if self.batch_first:
+            return segments.to_grid(values, *self.places, self.grid, 0)
+        return segments.to_grid(values, *self.places[::-1], self.grid[::-1], 0)
+
+
+def read_rows(
+    op: str,
+    name: str,
+    x: Any,
+    features: int,
+    batch_first: bool,
+    lengths: Integers | None = None,
+    padding: Tensor | None = None,
+) -> Unpadded:
+    if isinstance(x, Ragged):
+        if lengths is not None:
+            raise ValueError(f"{op}: lengths is for padded input, but {name} is a Ragged.")
+        values = x.values
+        if not isinstance(values, Tensor) or values.dim() != 2 or values.shape[1] != features:
+            raise ValueError(
+                f"{op}: {name} must have shape [B, None, {features}], got {list(x.shape)}."
+            )
+        check_floats(op, name, values)
+        return Unpadded(x)
+    if check_floats(op, name, x).dim() != 3 or x.shape[2] != features:
+        raise ValueError(
+            f"{op}: {name} must have shape [{'B, T' if batch_first else 'T, B'}, {features}], "
+            f"got {list(x.shape)}."
+        )
+    grid = (x.shape[0], x.shape[1]) if batch_first else (x.shape[1], x.shape[0])
+    if lengths is not None:
+        values, offsets, _ = unpad(op, x, lengths, batch_first)
+        places = segments.coordinates(offsets, values.shape[0])
+    elif padding is not None:
+        offsets, places = segments.running_sum((~padding).sum(1)), (~padding).nonzero().unbind(1)  # type: ignore[assignment]
+        values = segments.from_grid(x, *places, batch_first)
+    else:
+        offsets, places = torch.arange(grid[0] + 1, device=x.device) * grid[1], None
+        values = (x if batch_first else x.transpose(0, 1)).flatten(0, 1)
+    return Unpadded(Ragged._trusted(values, offsets), grid, batch_first, places)
+
+
+def zero_padding(out: Tensor, padding: Tensor | None, batch_first: bool) -> Tensor:
+    if padding is None:
+        return out
+    return out.masked_fill((padding if batch_first else padding.T)[..., None], 0)

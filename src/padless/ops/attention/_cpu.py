@@ -1,0 +1,44 @@
+"""Buffers for the kernels in `csrc/attention`."""
+
+import torch
+from torch import Tensor
+
+from padless._backend import native
+from padless._core.memory import pooled_empty
+from padless._core.philox import cutoff
+from padless.ops.attention._call import Call, Gradients, Result, empty_result
+
+
+def forward(call: Call) -> Result:
+    result = empty_result(call)
+    native().attention_forward(*_arguments(call), *result, torch.get_num_threads())
+    return result
+
+
+def backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
+    if result.log_sums is None and call.activation == "softmax":  # exported under no_grad
+        result = forward(call._replace(for_backward=True))
+    q, k, v = (pooled_empty(x.shape) for x in call[:3])  # type: ignore[union-attr]
+    bias = None if call.bias is None else call.bias.new_empty(call.bias.shape)
+    native().attention_backward(
+        *_arguments(call),
+        _readable(result.out),
+        result.log_sums,
+        _readable(out_grad),
+        Gradients(q, k, v, bias),
+        torch.get_num_threads(),
+    )
+    dtype = call.q.dtype
+    return Gradients(q.to(dtype), k.to(dtype), v.to(dtype), bias)
+
+
+def _arguments(call: Call) -> tuple[Call, int, int]:
+    q, k, v, q_offsets, k_offsets, bias, seed = call[:7]
+    dense = (x if x is None else x.contiguous() for x in (q_offsets, k_offsets, bias))
+    call = Call(_readable(q), _readable(k), _readable(v), *dense, *call[6:])  # type: ignore[arg-type, call-arg]
+    return (call, 0, 0) if seed is None else (call, key := int(seed), cutoff(key, call.dropout_p))
+
+
+def _readable(x: Tensor) -> Tensor:
+    """The kernels take any strides but the features'."""
+    return x if x.stride(2) == 1 else x.contiguous()
