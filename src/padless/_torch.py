@@ -185,6 +185,15 @@ def ddp_parameters() -> Iterable[Tensor]:
 
 from_dlpack = _find("torch._C", "_from_dlpack", torch.utils.dlpack.from_dlpack)
 has_bfloat16_products = _find("torch.cpu", "_is_avx512_bf16_supported", lambda: False)
+_precision = _find("torch._C", "_get_fp32_precision_getter", False)
+
+
+def rnn_precision() -> str:
+    """`torch.backends.cudnn.rnn.fp32_precision`, in a tenth of the time."""
+    switches: Any = torch.backends.cudnn
+    return _precision("cuda", "rnn") if _precision else switches.rnn.fp32_precision
+
+
 foreach_zero_ = _find("torch", "_foreach_zero_", lambda tensors: [t.zero_() for t in tensors])
 foreach_mul_ = _find("torch", "_foreach_mul_", lambda tensors, x: [t.mul_(x) for t in tensors])
 

@@ -1,5 +1,7 @@
 """Each way that the GPU kernels share out a recurrent layer, on small imaginary devices."""
 
+import functools
+
 import pytest
 import torch
 from layers import OPTIONS, check_layer, leaves, make_layer
@@ -14,8 +16,7 @@ from interpreter import emulate
 from triton.runtime.errors import OutOfResources
 
 from padless._core.gpu import launch
-from padless.ops.recurrent import _triton
-from padless.ops.recurrent._triton import arithmetic, schedule, shapes
+from padless.ops.recurrent._triton import arithmetic, config, schedule, shapes
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -55,7 +56,7 @@ def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card,
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
-    monkeypatch.setattr(_triton, "_float32_precision", lambda device: arithmetic.TF32)
+    monkeypatch.setattr(config, "_float32_precision", lambda device: arithmetic.TF32)
     layer = make_layer(cell, [4, 2, 4], 48, 48, options={"bias", "state"})
     with emulate(device(2, 45)) as launches:
         check_layer(layer, dtype, tolerance=1e-3 if dtype == torch.float32 else None)
@@ -73,7 +74,7 @@ def test_a_large_batch_is_ranked_in_partitions(monkeypatch):
     lengths = torch.randint(5, (29,))
     layer = make_layer("gru", lengths.tolist(), 1, 1)
     with emulate(device(1, 99)):
-        entries = schedule.make_schedule(layer, len(layer.x), True)[schedule.HEAD.value :]
+        entries = schedule.make_schedule(layer, len(layer.x), "GRU")[schedule.HEAD.value :]
     numbers, starts, found = entries.view(-1, 3).t()
     assert numbers.sort().values.tolist() == list(range(29))
     assert torch.equal(starts, layer.index[numbers])
@@ -127,7 +128,7 @@ def test_a_bad_index_is_named_and_stays_in_bounds(layout, index, message, monkey
     ids=["memory", "multiprocessors"],
 )
 def test_a_refused_launch_falls_back_with_a_warning(error, refuses, monkeypatch):
-    monkeypatch.setattr(_triton, "_granted", {})
+    monkeypatch.setattr(config, "_cached", functools.cache(config.Config))
     with emulate(device(2, 100)), monkeypatch.context() as patch:
         accept = launch.Kernel.__call__
 

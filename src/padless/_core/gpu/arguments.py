@@ -1,9 +1,8 @@
 """Arguments for any number of tensors in one launch: 64-bit words, copied to the device at once."""
 
 import itertools
-import struct
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -15,50 +14,48 @@ from padless._core.gpu.launch import INTERPRETED
 # CUDA copies this much from ordinary memory without waiting for the stream.
 _MOST_UNPINNED = 64 * 1024
 
-
-class Jobs(NamedTuple):
-    """A grid divided among jobs of different sizes. Kernels read it with `job_of`."""
-
-    at: int
-    size: int
-    programs: int
+# A grid that is divided among jobs of different sizes: where `job_of` finds them, their number,
+# and the number of programs.
+Jobs = tuple[int, int, int]
 
 
 class Arguments:
     """Words for kernels to read, and to write. Each method returns where it put its own."""
 
-    def __init__(self) -> None:
-        self._bytes = bytearray()
+    def __init__(self, packed: bytes = b"") -> None:
+        self._bytes = bytearray(packed)
 
-    def add(self, packed: bytes) -> int:
-        at = len(self._bytes) // 8
+    def add(self, packed: bytes | array) -> int:  # type: ignore[type-arg]
+        at = len(self._bytes) >> 3
         self._bytes += packed
         return at
 
     def add_integers(self, values: Sequence[int]) -> int:
-        return self.add(struct.pack(f"{len(values)}q", *values))
-
-    def add_reals(self, values: Sequence[float]) -> int:
-        return self.add(struct.pack(f"{len(values)}d", *values))
+        return self.add(array("q", values))
 
     def add_jobs(self, programs: Sequence[int]) -> Jobs:
         firsts = [0, *itertools.accumulate(programs)]
-        return Jobs(self.add_integers(firsts), len(programs), firsts[-1])
+        return self.add(array("q", firsts)), len(programs), firsts[-1]
 
     def upload(self, like: Tensor) -> Tensor:
-        """The words on `like`'s device, for kernels on the current stream."""
-        words = torch.frombuffer(bytearray(self._bytes), dtype=torch.int64)
-        if not like.is_cuda:
-            return words
-        if INTERPRETED:  # which would follow the device's addresses on the host
-            raise RuntimeError("padless: with TRITON_INTERPRET=1, tensors must be on the CPU.")
-        if torch.cuda.is_current_stream_capturing():
-            words = _for_graphs.keep(words)
-        else:
-            _for_graphs.refill()
-            if len(self._bytes) > _MOST_UNPINNED:
-                words = words.pin_memory()
-        return words.to(like.device, non_blocking=True)
+        """Add no words after this."""
+        return upload(self._bytes, like)
+
+
+def upload(packed: bytearray, like: Tensor) -> Tensor:
+    """The words on `like`'s device, for kernels on the current stream."""
+    words = torch.frombuffer(packed, dtype=torch.int64)
+    if not like.is_cuda:
+        return words
+    if INTERPRETED:  # which would follow the device's addresses on the host
+        raise RuntimeError("padless: with TRITON_INTERPRET=1, tensors must be on the CPU.")
+    if torch.cuda.is_current_stream_capturing():
+        words = _for_graphs.keep(words)
+    else:
+        _for_graphs.refill()
+        if len(packed) > _MOST_UNPINNED:
+            words = words.pin_memory()
+    return words.to(like.device, non_blocking=True)
 
 
 class _GraphMemory:
@@ -97,14 +94,13 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def vector_size(itemsize: int, counts: Iterable[int], addresses: Iterable[int]) -> int:
-    """The most elements, up to 16 bytes, that divide these element counts and byte addresses."""
-    bits = 16
-    for count in counts:
-        bits |= count * itemsize
-    for each in addresses:
-        bits |= each
-    return max((bits & -bits) // itemsize, 1)
+def vector_size(itemsize: int, counts: int, addresses: int = 0) -> int:
+    """The most elements, up to 16 bytes, that divide some element counts and byte addresses.
+
+    Each kind is given as the bitwise or of them all.
+    """
+    bits = 16 | counts * itemsize | addresses
+    return (bits & -bits) // itemsize or 1
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """How a kernel reports a bad id, offset or length without stopping, and with no wait on the host.
 
 The kernel takes `FAULTS`, from `fault_record`, and reads its indices through the functions here,
-which hand back only what is safe to use. The record lies in page-locked host memory and is touched
+which return only what is safe to use. The record lies in page-locked host memory and is touched
 only on a fault. Its address never changes, so a CUDA graph reports to it on every replay.
 """
 
@@ -33,7 +33,7 @@ _ERRORS = (
 
 
 def fault_record(op: str, tensor: Tensor) -> Tensor:
-    """The `FAULTS` argument for a kernel that works on `tensor`, on behalf of the public `op`."""
+    """The `FAULTS` argument for a kernel that works on `tensor`. Errors will name `op`."""
     return _record(op, tensor.device)
 
 

@@ -16,6 +16,10 @@ from padless._core.late_errors import raise_deferred
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+# While a profiler has added to these lists, launches go through Triton, which calls them.
+_ENTER_HOOKS = getattr(triton.knobs.runtime.launch_enter_hook, "calls", True)
+_EXIT_HOOKS = getattr(triton.knobs.runtime.launch_exit_hook, "calls", True)
+
 
 class Device(NamedTuple):
     """What launch shapes are chosen from."""
@@ -88,11 +92,17 @@ class Kernel:
             with torch.cuda.device(index):
                 return self(grid, *args, warps=warps, stages=stages, cooperative=cooperative)
 
-        # Triton finds a compiled kernel again by the same facts, but takes twice as long.
-        kinds = [t if t is None else (t.dtype, t.data_ptr() & 15) for t in args[: self._tensors]]
-        key = (index, warps, stages, cooperative, *kinds, *args[self._constants :])
-        if (compiled := self.compiled.get(key)) is not None:
-            compiled[(*grid, 1, 1)](*args, stream=active.get_current_stream(index))
+        # Triton finds a compiled kernel again by the same facts, but takes several times as long.
+        kinds = [
+            t if t is None else (t.dtype, "unaligned") if t.data_ptr() & 15 else t.dtype
+            for t in args[: self._tensors]
+        ]
+        key = (index, warps, stages, cooperative, args[self._constants :], *kinds)
+        compiled = self.compiled.get(key)
+        if compiled is not None and not (_ENTER_HOOKS or _EXIT_HOOKS):
+            x, y, z = (*grid, 1, 1)[:3]
+            stream, handle = active.get_current_stream(index), compiled.function
+            compiled.run(x, y, z, stream, handle, compiled.packed_metadata, None, None, None, *args)
             return
         self.compiled[key] = self.function[grid](
             *map(_with_constant_fields, args),

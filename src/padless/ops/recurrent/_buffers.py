@@ -39,8 +39,8 @@ def empty_gradients(layer: Layer, given: Upstream) -> Gradients:
     weights = layer.weights if given.of_weights else []
     width = directions * cell.gates * layer.hidden
     return Gradients(
-        x.new_empty(x.shape) if given.of_x else None,
-        map_weights(lambda weight: x.new_empty(weight.shape), weights),
+        x.new_empty(*x.shape) if given.of_x else None,
+        map_weights(lambda weight: x.new_empty(*weight.shape), weights),
         x.new_empty(directions, layer.batch, layer.proj_size or layer.hidden),
         x.new_empty(directions, layer.batch, layer.hidden) if cell.has_c else None,
         x.new_empty(*x.shape[:-1], width) if given.of_gates else None,

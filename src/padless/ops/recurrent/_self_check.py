@@ -64,7 +64,7 @@ def _shape(layer: Layer) -> tuple[Any, ...]:
         w.peephole,
     )
     sizes = (x.shape[-1], layer.hidden, len(layer.weights), layer.keep)
-    precision = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    precision = torch_names.rnn_precision()
     kind = (x.get_device(), result_dtype(x), precision, layer.cell, layer.layout)
     return (*kind, *sizes, *[tensor is None for tensor in optional])
 

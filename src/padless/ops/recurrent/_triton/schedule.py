@@ -36,10 +36,11 @@ def has_padding(layer: Layer) -> bool:
     return layer.index is not None and layer.x.dim() == 3
 
 
-def make_schedule(layer: Layer, rows: int, report: bool) -> Tensor:
+def make_schedule(layer: Layer, rows: int, report_as: str | None) -> Tensor:
+    """`report_as` is the op to name in errors, or None if the index has been checked already."""
     x, batch, index = layer.x, layer.batch, layer.index
-    op = CELLS[layer.cell].op
     if layer.layout == "packed" and index is not None:
+        op = CELLS[layer.cell].op
         schedule = _packed_schedule(op, index.numpy().tobytes(), batch, rows, x.is_cuda)
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             _captured[id(schedule)] = schedule
@@ -56,7 +57,7 @@ def make_schedule(layer: Layer, rows: int, report: bool) -> Tensor:
     else:
         width, spacing, stride = x.shape[0], 1, batch
     index = None if index is None else index.contiguous()
-    faults = fault_record(op, x) if report and index is not None else None
+    faults = fault_record(report_as, x) if report_as and index is not None else None
     partitions = ceil_div(batch, _PARTITION)
     grid = (partitions * ceil_div(min(batch, _PARTITION), _BLOCK),)
     _rank(grid, schedule, index, faults, batch, partitions, width, spacing, stride, ragged, _BLOCK)

@@ -1,6 +1,5 @@
 """How a layer's work is cut up for a device. Nothing here depends on the batch."""
 
-import functools
 from typing import NamedTuple
 
 from padless._core.gpu.launch import Device, ceil_div, power_of_two
@@ -82,7 +81,6 @@ def traits_of(name: str) -> Traits:
     )
 
 
-@functools.cache
 def loop_for(sizes: Sizes, device: Device, backward: bool) -> Loop:
     """The first shape that fits: one member, a team that holds W_hh, or one that streams it."""
     hidden, whole = sizes.hidden, max(power_of_two(sizes.hidden), 16)
@@ -130,7 +128,6 @@ def _shared_memory(loop: Loop, backward: bool) -> int:
     return (loop.stages - 1) * (weights + state) * item + weights * (operand - item) + others
 
 
-@functools.cache
 def blocks_for(sizes: Sizes, device: Device) -> Blocks:
     if device.capability < 80:  # Triton multiplies there without tensor cores, in registers
         return Blocks(64, 64, 16, 4, 1)

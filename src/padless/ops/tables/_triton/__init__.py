@@ -28,10 +28,10 @@ Rows = tuple[Tensor, Tensor]
 
 def forward(call: LookupCall, out: Tensor, argmax: Tensor | None) -> None:
     faults, pooled = fault_record(call.op, out), []
-    for lookup, spec in zip(call.lookups, specs_of(call, out), strict=True):
-        if lookup.mode == EACH:
-            table: Any = call.tables[lookup.table]
-            ids: Any = lookup.ids
+    for place, spec in enumerate(specs_of(call, out)):
+        if spec.mode == EACH:
+            table: Any = call.tables[call.lookups[place].table]
+            ids: Any = call.lookups[place].ids
             uses.gather_rows(spec, table, ids, out, faults)
         else:
             pooled.append(spec)

@@ -6,27 +6,31 @@ positions. They store their results, and the last to finish merges them in order
 waits for another, and no bit of a result depends on timing.
 """
 
+import functools
+import operator
+import struct
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
-from padless._core.gpu.arguments import Arguments, columns_of, job_of, last_at_most, real
+from padless._core.gpu.arguments import columns_of, job_of, last_at_most, real, upload, vector_size
 from padless._core.gpu.faults import check_ids, load_spans
 from padless._core.gpu.launch import INTERPRETED, ceil_div, fitted, kernel, power_of_two
 from padless._core.gpu.numbers import divide, only_if, store, wide_type
+from padless.ops.tables._call import UNSET
 from padless.ops.tables._triton.specs import (
+    EXTREME_MODES,
     FIRST,
     LAST,
     MAX,
     MIN,
+    SPEC_FORMAT,
     SQRTN,
     Spec,
-    add_specs,
-    any_clips,
-    any_extremes,
     checked_spans,
     clip_of,
     counted,
@@ -35,7 +39,6 @@ from padless.ops.tables._triton.specs import (
     load_rows,
     load_spec,
     load_weights,
-    vector_for,
 )
 
 NOWHERE = tl.constexpr(2**31 - 1)
@@ -55,55 +58,89 @@ def reduce_bags(
     argmax: Tensor | None = None,
     faults: Tensor | None = None,
     empty: float = 0.0,
+    reads: bool = True,
 ) -> None:
     """Write each lookup's results. With `faults`, also check all of its ids and offsets."""
-    _launch(specs, bags, out, argmax, faults, empty, vector_for(specs, out), True)
+    words, key, addresses = [empty], [], 0
+    for spec in specs:
+        words += spec
+        key.append((spec.width, (spec.column | spec.stride) & 15, spec.mode, spec.max_norm))
+        addresses |= spec.table
+    layout, blocks, wide, constants = _shape(TILE, out.dtype, reads, addresses & 15, *key)
+    together, step, block = constants[:3]
+    if INTERPRETED:
+        rows, step = together * step, fitted(step, max(s.total for s in specs) // max(bags, 1))
+        together = fitted(min(rows // step, TILE[2]), bags)
+        constants = (together, step, *constants[2:])
+
+    work = programs = 0
+    for place, spec in enumerate(specs):
+        work += spec.total * blocks[place]
+    piece = max(PIECES[0], -(-work // PIECES[1]))
+    jobs_at = len(words)
+    words.append(0)
+    for place, spec in enumerate(specs):
+        programs += -(-spec.total // piece) * blocks[place]
+        words.append(programs)
+    slots, tiles = programs, -(-bags // together) or 1
+    for count in blocks:
+        programs += tiles * count
+        words.append(programs)
+
+    packed = bytearray(layout.size + (slots + 1) // 2 * 8)  # it ends with the pieces' counters
+    layout.pack_into(packed, 0, *words)
+    partials = out.new_empty(slots * 2 * block, dtype=wide)
+    _reduce_bags(
+        (programs,),
+        out,
+        argmax,
+        partials,
+        faults,
+        upload(packed, out),
+        jobs_at,
+        len(words),
+        len(specs),
+        bags,
+        piece,
+        *constants,
+        warps=1,
+    )
 
 
 def summarize_bags(specs: Sequence[Spec], bags: int, like: Tensor) -> Tensor:
     """`[lookups, B]` divisors. First and last have, as an int32, the place of the chosen id."""
-    out = like.new_empty((len(specs), bags), dtype=wide_dtype(like.dtype))
+    out = like.new_empty(len(specs), bags, dtype=wide_dtype(like.dtype))
     narrow = [spec._replace(width=1, column=i * bags, stride=1) for i, spec in enumerate(specs)]
-    _launch(narrow, bags, out, None, None, 0.0, 1, False)
+    reduce_bags(narrow, bags, out, reads=False)
     return out
 
 
-def _launch(
-    specs: Sequence[Spec],
-    bags: int,
-    out: Tensor,
-    argmax: Tensor | None,
-    faults: Tensor | None,
-    empty: float,
-    vector: int,
+@functools.lru_cache(maxsize=1024)
+def _shape(
+    limits: tuple[int, int, int, int],
+    dtype: torch.dtype,
     reads: bool,
-) -> None:
-    extremes, clips = reads and any_extremes(specs), reads and any_clips(specs)
-    widest, step, most_bags, elements = TILE
-    if extremes or clips or out.element_size() == 8:  # these take twice the registers
+    addresses: int,
+    *lookups: tuple[int, int, int, float],
+) -> tuple[struct.Struct, list[int], torch.dtype, tuple[int, ...]]:
+    """The words' layout, each lookup's blocks of columns, the sums' dtype, and the constants."""
+    widths, places, modes, max_norms = zip(*lookups, strict=True)
+    extremes = reads and any(mode in EXTREME_MODES for mode in modes)
+    clips = reads and any(max_norm != UNSET for max_norm in max_norms)
+    counts = functools.reduce(operator.or_, widths + places)
+    vector = vector_size(dtype.itemsize, counts, addresses) if reads else 1
+    widest, step, most_bags, elements = limits
+    if extremes or clips or dtype.itemsize == 8:  # these take twice the registers
         step, elements = step // 2, elements // 2
-    block = min(power_of_two(max([spec.width for spec in specs])), widest)
-    step = fitted(step, max([spec.total for spec in specs]) // max(bags, 1))
-    together = fitted(min(elements // (step * block), most_bags), bags)
-
-    blocks = [ceil_div(spec.width, block) or 1 for spec in specs]
-    work = sum([spec.total * count for spec, count in zip(specs, blocks, strict=True)])
-    piece = max(PIECES[0], ceil_div(work, PIECES[1]))
-    pieces = [ceil_div(spec.total, piece) * n for spec, n in zip(specs, blocks, strict=True)]
-    tiles, slots = ceil_div(bags, together) or 1, sum(pieces)
-
-    arguments = Arguments()
-    arguments.add_reals([empty])
-    add_specs(arguments, specs)
-    jobs = arguments.add_jobs(pieces + [tiles * count for count in blocks])
-    counters = arguments.add(bytes(8 * ceil_div(slots, 2)))
-    partials = out.new_empty((slots, 2 * block), dtype=wide_dtype(out.dtype))
-    _reduce_bags(
-        (jobs.programs,),
-        *(out, argmax, partials, faults, arguments.upload(out)),
-        *(jobs.at, counters, len(specs), bags, piece),
-        *(together, step, block, vector, reads, extremes, clips),
-        warps=1,
+    block = min(power_of_two(max(widths)), widest)
+    together = min(elements // (step * block), most_bags)
+    layout = struct.Struct(f"d{SPEC_FORMAT * len(lookups)}{2 * len(lookups) + 1}q")
+    blocks = [ceil_div(width, block) or 1 for width in widths]
+    return (
+        layout,
+        blocks,
+        wide_dtype(dtype),
+        (together, step, block, vector, reads, extremes, clips),
     )
 
 

@@ -1,6 +1,5 @@
 """Grouping the uses of tables' rows by id, and launching the kernels of `runs.py` on them."""
 
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
 from padless._core.gpu.arguments import Arguments
-from padless._core.gpu.launch import INTERPRETED, ceil_div
+from padless._core.gpu.launch import INTERPRETED
 from padless.ops.tables._call import EACH
 from padless.ops.tables._triton import uses
 from padless.ops.tables._triton.rules import Form
@@ -16,7 +15,6 @@ from padless.ops.tables._triton.runs import (
     DENSE,
     SPARSE,
     UPDATE,
-    Table,
     Terms,
     count_runs,
     sum_pieces,
@@ -24,14 +22,11 @@ from padless.ops.tables._triton.runs import (
 )
 from padless.ops.tables._triton.specs import (
     Spec,
-    add_specs,
-    any_clips,
-    any_extremes,
-    vector_for,
+    pack_specs,
+    survey,
 )
 
 TILES_IN_A_PIECE = 2 if INTERPRETED else 8
-_LAYOUT = struct.Struct(f"{len(Table._fields)}q")
 
 
 class Groups:
@@ -46,65 +41,58 @@ class Groups:
         by_frequency: bool = False,
     ) -> None:
         self._specs = specs = [spec for table in tables for spec in table]
-        self._grad, self._by_frequency = grad, by_frequency
-        self._argmax = argmax if any_extremes(specs) else None
-        self._vector = vector_for(specs, grad)
-        self._widths = [table[0].width for table in tables]
-        longest = max([spec.total for spec in specs])
-        self._tile, self._block = uses.tile_for(max(self._widths), longest)
-        self._piece = piece = self._tile * TILES_IN_A_PIECE
+        self._grad, self._by_frequency, self._wide = grad, by_frequency, wide_dtype(grad.dtype)
+        self._widest, longest, self._vector, extremes, self._clips = survey(specs, grad.itemsize)
+        self._argmax = argmax if extremes else None
+        self._tile, self._block = tile, _ = uses.tile_for(self._widest, longest)
+        self._use_shape = size, _ = uses.use_shape(longest, self._widest)
+        piece, bags = tile * TILES_IN_A_PIECE, grad.shape[0]
 
         starts: list[int] = []
-        packed, self._tiles, pieces = [], [], []
-        self._total = self._keys = self._partials = 0
+        fields: list[int] = []
+        self._widths, self._tiles, pieces, programs = [], [], [], []
+        uses_before = keys = partials = 0
         for table in tables:
-            start, first = self._total, table[0]
+            start, first = uses_before, table[0]
             for spec in table:
-                starts += self._total, self._keys
-                self._total += spec.total
-            total = self._total - start
-            fields = (start, total, self._keys, first.rows, first.width, first.table)
-            packed.append(_LAYOUT.pack(*fields, self._partials))
-            self._tiles.append(ceil_div(total, self._tile))
-            pieces.append(ceil_div(total, piece))
-            self._keys += first.rows + 1
-            self._partials += pieces[-1] * first.width
+                starts += uses_before, keys
+                uses_before += spec.total
+                checked = spec.total if spec.mode == EACH else max(spec.total, bags, 1)
+                programs.append(-(-checked // size))
+            total = uses_before - start
+            fields += start, total, keys, first.rows, first.width, first.table, partials  # `Table`
+            self._widths.append(first.width)
+            self._tiles.append(-(-total // tile))
+            pieces.append(-(-total // piece))
+            keys += first.rows + 1
+            partials += pieces[-1] * first.width
+        self._total, self._keys, self._partials = uses_before, keys, partials
 
-        self._use_shape, bags = uses.use_shape(specs), grad.shape[0]
-        size = self._use_shape[0]
-        programs = [
-            ceil_div(spec.total if spec.mode == EACH else max(spec.total, bags, 1), size)
-            for spec in specs
-        ]
         self._use_jobs = arguments.add_jobs(programs)
-        self._use_places = (
-            add_specs(arguments, specs),
-            arguments.add_integers(starts),
-            self._use_jobs.at,
-        )
-        self._tables_at = arguments.add(b"".join(packed))
-        self._piece_jobs, self._tile_jobs = (
-            arguments.add_jobs(pieces),
-            arguments.add_jobs(self._tiles),
-        )
+        self._specs_at = arguments.add(pack_specs(specs))
+        self._starts_at = arguments.add_integers(starts + fields)
+        self._tables_at = self._starts_at + len(starts)
+        self._piece_jobs = arguments.add_jobs(pieces)
+        self._tile_jobs = arguments.add_jobs(self._tiles)
 
     def prepare(self, words: Tensor, faults: Tensor) -> None:
         """Check the ids and offsets, and put the uses in order."""
-        specs, grad, total = self._specs, self._grad, self._total
-        bags, wide = grad.shape[0], wide_dtype(grad.dtype)
+        grad, total, bags = self._grad, self._total, self._grad.shape[0]
         keys = grad.new_empty(total, dtype=torch.int32 if self._keys < 2**31 else torch.int64)
         terms = (
-            grad.new_empty(total, dtype=torch.int64),
-            grad.new_empty(total, dtype=wide),
+            words.new_empty(total),
+            grad.new_empty(total, dtype=self._wide),
             None if self._argmax is None else grad.new_empty(total, dtype=torch.int32),
-            grad.new_empty(total, dtype=wide) if any_clips(specs) else None,
+            grad.new_empty(total, dtype=self._wide) if self._clips else None,
             grad,
             self._argmax,
         )
+        jobs_at, lookups, programs = self._use_jobs
         uses.list_uses(
-            (self._use_jobs.programs,),
-            *(keys, *terms, uses.summary_if_needed(specs, bags, grad), faults, words),
-            *(*self._use_places, len(specs), bags, *self._use_shape, self._vector),
+            (programs,),
+            *(keys, *terms, uses.summary_if_needed(self._specs, bags, grad), faults, words),
+            *(self._specs_at, self._starts_at, jobs_at, lookups, bags),
+            *(*self._use_shape, self._vector),
         )
         self._words, self._terms = words, Terms(*keys.sort(stable=True), *terms)
 
@@ -119,10 +107,10 @@ class Groups:
 
     def into_sparse(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         """Each table's distinct rows and their sums. Their number means a wait for the device."""
-        jobs, keys = self._tile_jobs, self._terms.KEYS
-        counts = keys.new_zeros(jobs.programs + 1, dtype=torch.int64)
-        numbers = (self._tables_at, jobs.at, len(self._tiles))
-        count_runs((jobs.programs,), counts, keys, self._words, *numbers, self._tile)
+        (jobs_at, tables, programs), keys = self._tile_jobs, self._terms.KEYS
+        counts = keys.new_zeros(programs + 1, dtype=torch.int64)
+        numbers = (self._tables_at, jobs_at, tables)
+        count_runs((programs,), counts, keys, self._words, *numbers, self._tile)
         ranks = counts.cumsum(0)
         known, tile = ranks.cpu().numpy(), 0
         results = []
@@ -130,7 +118,7 @@ class Groups:
         for tiles, width in zip(self._tiles, self._widths, strict=True):
             before, count = int(known[tile]), int(known[tile + tiles] - known[tile])
             rows = keys.new_empty(count, dtype=torch.int64)
-            values = keys.new_empty((count, width), dtype=dtype)
+            values = keys.new_empty(count, width, dtype=dtype)
             results.append((rows, values))
             outs += values.data_ptr(), rows.data_ptr(), before
             tile += tiles
@@ -153,14 +141,18 @@ class Groups:
         sink: int,
         form: Form | None = None,
     ) -> None:
-        partials = self._grad.new_empty(self._partials, dtype=wide_dtype(self._grad.dtype))
-        tensors = (*self._terms, partials, self._words)
-        shape = (self._tile, self._piece, self._block, self._vector)
-        tables = (self._tables_at, len(self._tiles))
-        sum_pieces((self._piece_jobs.programs,), *tensors, *tables, self._piece_jobs.at, *shape)
+        tensors = (
+            *self._terms,
+            self._grad.new_empty(self._partials, dtype=self._wide),
+            self._words,
+        )
+        shape = (self._tile, self._tile * TILES_IN_A_PIECE, self._block, self._vector)
+        jobs_at, tables, programs = self._piece_jobs
+        sum_pieces((programs,), *tensors, self._tables_at, tables, jobs_at, *shape)
+        jobs_at, tables, programs = self._tile_jobs
         sum_runs(
-            (self._tile_jobs.programs,),
-            *(*tensors, like, outs, ranks, *tables, self._tile_jobs.at, outs_at, *shape),
-            *(max(self._widths) <= self._block, self._by_frequency, sink),
+            (programs,),
+            *(*tensors, like, outs, ranks, self._tables_at, tables, jobs_at, outs_at, *shape),
+            *(self._widest <= self._block, self._by_frequency, sink),
             *((-1, 0) if form is None else (form.kind, form.states)),
         )

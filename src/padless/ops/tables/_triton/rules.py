@@ -51,18 +51,18 @@ class Form(NamedTuple):
 class Targets:
     """Add this to the arguments, upload them, and call `begin_step` before any kernel that updates.
 
-    It heeds the fault records that exist when it is made.
+    It reads the fault records that exist when it is made.
 
     Attributes:
         starts: Where each batch of targets starts in the arguments.
     """
 
     def __init__(self, op: str, arguments: Arguments, batches: Sequence[Sequence[Target]]) -> None:
-        self.starts = [
-            arguments.add(b"".join([_pack(op, each) for each in batch])) for batch in batches
-        ]
+        self.starts, count = [], 0
+        for batch in batches:
+            self.starts.append(arguments.add(b"".join([_pack(op, each) for each in batch])))
+            count += len(batch)
         records = _record_addresses(batches[0][0].param.device, len(late_errors.records))
-        count = sum(map(len, batches))
         self._numbers = (self.starts[0], count, arguments.add_integers(records), len(records))
 
     def begin_step(self, words: Tensor) -> None:
@@ -71,29 +71,30 @@ class Targets:
 
 def form_of(targets: Sequence[Target]) -> Form:
     """The form of targets that have the same rule and dtype."""
-    first = targets[0]
-    size = first.param.element_size()
-    addresses = [target.param.data_ptr() for target in targets]
-    if first.step.kind != _rules.ROWWISE_ADAGRAD:
-        # A 16-bit parameter's state has elements of twice the size, so needs twice the alignment.
-        shift = int(size == 2)
-        addresses += [state.data_ptr() >> shift for target in targets for state in target.state]
-    vector = vector_size(size, [target.width for target in targets], addresses)
-    return Form(first.step.kind, len(first.state), vector)
+    step, param, states, _, _ = targets[0]
+    size, counts, addresses = param.itemsize, 0, 0
+    for _, param, state, _, width in targets:
+        counts |= width
+        addresses |= param.data_ptr()
+        for tensor in state if step.kind != _rules.ROWWISE_ADAGRAD else ():
+            # A 16-bit parameter's state has elements of twice the size, and so the alignment.
+            addresses |= tensor.data_ptr() >> (size == 2)
+    return Form(step.kind, len(states), vector_size(size, counts, addresses))
 
 
 def _pack(op: str, target: Target) -> bytes:
     step, param, state, rows, width = target
     wide = wide_dtype(param.dtype)
     size = rows if step.kind == _rules.ROWWISE_ADAGRAD else rows * width
-    for tensor in state:
-        if tensor.dtype != wide or tensor.numel() != size or tensor.device != param.device:
+    tensors = [param.data_ptr(), 0, 0, 0]
+    for place, tensor in enumerate(state, 1):
+        if tensor.dtype is not wide or tensor.numel() != size or tensor.device != param.device:
             raise ValueError(
                 f"{op}: a parameter of shape {list(param.shape)} on {param.device} needs state of "
                 f"{size} {wide} elements there, got {tensor.numel()} {tensor.dtype} on "
                 f"{tensor.device}. Make a new optimizer after resizing a parameter."
             )
-    tensors = (param.data_ptr(), *[tensor.data_ptr() for tensor in state], 0, 0, 0)[:4]
+        tensors[place] = tensor.data_ptr()
     if not isinstance(step, NextStep):
         numbers = (*step[2:11], step.one_minus_beta1, 0, 0, 0, 0, 0)
         return _LAYOUT.pack(*tensors, 0, 0, step.number, step.nesterov, 0, *numbers)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype
-from padless._core.gpu.arguments import Arguments, multiple, pointer, real, vector_size
+from padless._core.gpu.arguments import multiple, pointer, real, vector_size
 from padless._core.gpu.faults import BAD_END, BAD_START, KINDS, load_spans, report
 from padless._core.gpu.numbers import divide, load, only_if, root
 from padless.ops.tables import _call
@@ -48,52 +49,65 @@ class Spec(NamedTuple):
     label: Any = 0
 
 
-_LAYOUT = struct.Struct("12qdq")
+SPEC_FORMAT = "12qdq"
+_LAYOUT = struct.Struct(SPEC_FORMAT)
+EXTREME_MODES = (_call.MAX, _call.MIN)
+_LABEL_STEP = KINDS.value
 WORDS = tl.constexpr(len(Spec._fields))
 
 
 def specs_of(call: LookupCall, results: Tensor) -> list[Spec]:
     """The call's lookups, whose `results`, or their gradient, lie side by side."""
-    (bags, stride), device, wide = results.shape, results.get_device(), wide_dtype(results.dtype)
-
-    def address(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> int:
-        """Kernels get bare addresses, and `.data` may have been replaced since the checks."""
-        if tensor is None:
-            return 0
-        fits = tensor.shape == shape and tensor.dtype in dtypes and tensor.is_contiguous()
-        if not fits or tensor.get_device() != device:
-            raise ValueError(
-                f"{call.op}: expected a contiguous {dtypes[0]} tensor of shape {list(shape)} on "
-                f"{results.device}, got {tensor.dtype} of shape {list(tensor.shape)} on "
-                f"{tensor.device}."
-            )
-        return tensor.data_ptr()
-
+    (bags, stride), device, dtype = results.shape, results.get_device(), results.dtype
+    op, tables, all_rows, widths, lookups = (
+        call.op,
+        call.tables,
+        call.rows,
+        call.widths,
+        call.lookups,
+    )
     specs: list[Spec] = []
-    column = 0
-    for table, ids, offsets, weights, mode, padding, max_norm in call.lookups:
-        rows, width = call.rows[table], call.widths[table]
-        total = rows if ids is None else bags if offsets is None else ids.shape[0]
-        specs.append(
-            Spec(
-                address(call.tables[table], (rows, width), results.dtype),
-                rows,
-                width,
-                address(ids, (total,), torch.int64, torch.int32),
-                0 if ids is None else ids.element_size(),
-                total,
-                address(offsets, (bags + 1,), torch.int64),
-                address(weights, (total,), wide),
-                mode,
-                padding,
-                column,
-                stride,
-                UNSET if mode == _call.EACH else max_norm,
-                (len(specs) + 1) * KINDS.value if len(call.lookups) > 1 else 0,
-            )
+    column, label, label_step = 0, 0, _LABEL_STEP if len(lookups) > 1 else 0
+    for table, ids, offsets, weights, mode, padding, max_norm in lookups:
+        rows, width = all_rows[table], widths[table]
+        total = rows if ids is None else bags if offsets is None else ids.numel()
+        id_bytes = 0 if ids is None else 4 if ids.dtype is torch.int32 else 8
+        label += label_step
+        fields = (
+            _address(op, tables[table], (rows, width), dtype, device),
+            rows,
+            width,
+            _address(op, ids, (total,), torch.int32 if id_bytes == 4 else torch.int64, device),
+            id_bytes,
+            total,
+            _address(op, offsets, (bags + 1,), torch.int64, device),
+            0 if weights is None else _address(op, weights, (total,), wide_dtype(dtype), device),
+            mode,
+            padding,
+            column,
+            stride,
+            UNSET if mode == _call.EACH else max_norm,
+            label,
         )
+        specs.append(tuple.__new__(Spec, fields))  # a third of the time of Spec(*fields)
         column += width
     return specs
+
+
+def _address(
+    op: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: int
+) -> int:
+    """Kernels get bare addresses, and `.data` may have been replaced since the checks."""
+    if tensor is None:
+        return 0
+    fits = tensor.shape == shape and tensor.dtype is dtype and tensor.is_contiguous()
+    if not fits or tensor.get_device() != device:
+        place = "cpu" if device < 0 else f"cuda:{device}"
+        raise ValueError(
+            f"{op}: expected a contiguous {dtype} tensor of shape {list(shape)} on {place}, got "
+            f"{tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}."
+        )
+    return tensor.data_ptr()
 
 
 def spec_of_rows(ids: Tensor, rows: int, width: int, column: int = 0) -> Spec:
@@ -102,22 +116,27 @@ def spec_of_rows(ids: Tensor, rows: int, width: int, column: int = 0) -> Spec:
     return Spec(0, rows, width, *fields, column, width, UNSET)
 
 
-def add_specs(arguments: Arguments, specs: Sequence[Spec]) -> int:
-    return arguments.add(b"".join([_LAYOUT.pack(*spec) for spec in specs]))
+def pack_specs(specs: Sequence[Spec]) -> bytes:
+    return b"".join(starmap(_LAYOUT.pack, specs))
 
 
-def vector_for(specs: Sequence[Spec], results: Tensor) -> int:
-    """How many elements can be moved at once, in every table and in the results."""
-    counts = [spec.width | spec.column | spec.stride for spec in specs]
-    return vector_size(results.element_size(), counts, [spec.table for spec in specs])
+def survey(specs: Sequence[Spec], itemsize: int) -> tuple[int, int, int, bool, bool]:
+    """What a launch's constants depend on.
 
-
-def any_clips(specs: Sequence[Spec]) -> bool:
-    return any(spec.max_norm != UNSET for spec in specs)
-
-
-def any_extremes(specs: Sequence[Spec]) -> bool:
-    return any(spec.mode in (_call.MAX, _call.MIN) for spec in specs)
+    Returns:
+        The greatest width, the most ids, the elements that can be moved at once in every table and
+        result, whether any mode is max or min, and whether any lookup has a `max_norm`.
+    """
+    widest = longest = counts = addresses = 0
+    extremes = clips = False
+    for table, _, width, _, _, total, _, _, mode, _, column, stride, max_norm, _ in specs:
+        widest = width if width > widest else widest
+        longest = total if total > longest else longest
+        counts |= width | column | stride
+        addresses |= table
+        extremes |= mode in EXTREME_MODES
+        clips |= max_norm != UNSET
+    return widest, longest, vector_size(itemsize, counts, addresses), extremes, clips
 
 
 @triton.jit

@@ -114,32 +114,33 @@ class _Distinct:
         target, rows, self._grad = updates[0][:3]
         by_row = target.step.kind == _rules.ROWWISE_ADAGRAD
         widest = max(each.target.width for each in updates)
-        counts = [each.target.rows if each.rows is None else len(each.rows) for each in updates]
+        counts = [each.target.rows if each.rows is None else each.rows.shape[0] for each in updates]
         tile, block = tile_for(widest, max(counts))
         if rows is None and not by_row:
             tile, block = 1, fitted(_BLOCK, widest)
         self._shape = (tile, block, by_row and widest > block)
 
         words: list[int] = []
-        programs, checks = [], []
+        programs, checks, addresses = [], [], 0
         for (target, rows, grad, keys, _), count in zip(updates, counts, strict=True):
             bound, width = target.rows, target.width
             words += grad.data_ptr(), address(rows), address(keys), count, bound, width
+            addresses |= grad.data_ptr()
             programs.append(ceil_div(count, tile) * (1 if by_row else ceil_div(width, block)))
             checks.append(0 if rows is None else ceil_div(count, _CHECKED))
-        self._vector = vector_size(self._grad.element_size(), [], words[:: _WORDS.value])
+        self._vector = vector_size(self._grad.itemsize, 0, addresses)
         self._at = arguments.add_integers(words)
         self._jobs, self._checks = arguments.add_jobs(programs), arguments.add_jobs(checks)
 
     def prepare(self, words: Tensor, faults: Tensor) -> None:
-        self._words, jobs = words, self._checks
-        _check_rows((jobs.programs,), words, faults, self._at, jobs.at, jobs.size, _CHECKED)
+        self._words, (jobs_at, jobs, programs) = words, self._checks
+        _check_rows((programs,), words, faults, self._at, jobs_at, jobs, _CHECKED)
 
     def into_targets(self, targets_at: int, param: Tensor, form: Form) -> None:
-        jobs = self._jobs
+        jobs_at, jobs, programs = self._jobs
         _update_distinct(
-            (jobs.programs,),
-            *(self._words, param, self._grad, targets_at, self._at, jobs.at, jobs.size),
+            (programs,),
+            *(self._words, param, self._grad, targets_at, self._at, jobs_at, jobs),
             *(*self._shape, min(self._vector, form.vector), form.kind, form.states),
         )
 

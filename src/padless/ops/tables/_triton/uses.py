@@ -22,7 +22,6 @@ from padless.ops.tables._triton.specs import (
     MAX,
     MIN,
     Spec,
-    add_specs,
     checked_spans,
     clip_of,
     divisor_of,
@@ -30,12 +29,14 @@ from padless.ops.tables._triton.specs import (
     load_rows,
     load_spec,
     load_weights,
+    pack_specs,
 )
 
 # The widest block, the most rows and the most elements in a tile of four warps.
 TILE = (256, 8192, 2**18) if INTERPRETED else (256, 64, 2048)
 # The uses of a program with one for each thread, and the columns that it reads of them at a time.
 USES = (2**14, 64) if INTERPRETED else (128, 16)
+_DIVIDE_OR_PICK = (_call.MEAN, _call.SQRTN, _call.FIRST, _call.LAST)
 
 
 def tile_for(width: int, count: int) -> tuple[int, int]:
@@ -45,17 +46,14 @@ def tile_for(width: int, count: int) -> tuple[int, int]:
     return fitted(min(elements // block, most_rows), count), block
 
 
-def use_shape(specs: Sequence[Spec]) -> tuple[int, int]:
-    longest, widest = max([spec.total for spec in specs]), max([spec.width for spec in specs])
+def use_shape(longest: int, widest: int) -> tuple[int, int]:
     return fitted(USES[0], longest), fitted(USES[1], widest)
 
 
 def summary_if_needed(specs: Sequence[Spec], bags: int, like: Tensor) -> Tensor | None:
     """What `use_gradients` needs to know of the bags, unless their lengths say it all."""
     for spec in specs:
-        divides = spec.mode in (_call.MEAN, _call.SQRTN)
-        picks = spec.mode in (_call.FIRST, _call.LAST)
-        if (divides or picks) and (spec.weights or spec.padding != _call.UNSET):
+        if (spec.weights or spec.padding != _call.UNSET) and spec.mode in _DIVIDE_OR_PICK:
             idle = spec._replace(total=0)
             return summarize_bags([each if each.offsets else idle for each in specs], bags, like)
     return None
@@ -65,7 +63,7 @@ def gather_rows(spec: Spec, table: Tensor, ids: Tensor, out: Tensor, faults: Ten
     """Write the results of an `EACH` lookup."""
     rows, block = tile_for(spec.width, spec.total)
     blocks = ceil_div(spec.width, block) or 1
-    vector = vector_size(out.element_size(), [spec.width | spec.column | spec.stride], [])
+    vector = vector_size(out.element_size(), spec.width | spec.column | spec.stride)
     _gather_rows(
         (ceil_div(spec.total, rows) * blocks,),
         *(out, table, ids, faults),
@@ -105,12 +103,11 @@ def pool_gradient(spec: Spec, grad: Tensor, argmax: Tensor | None, out: Tensor) 
     bags = grad.shape[0]
     rows, block = tile_for(spec.width, spec.total)
     blocks = ceil_div(spec.width, block)
-    arguments = Arguments()
-    add_specs(arguments, [spec])
+    arguments = Arguments(pack_specs([spec]))
     _pool_gradient(
         (ceil_div(spec.total, rows) * blocks,),
         *(out, grad, argmax, summary_if_needed([spec], bags, grad), arguments.upload(grad)),
-        *(bags, blocks, rows, block, vector_size(grad.element_size(), [spec.width], [])),
+        *(bags, blocks, rows, block, vector_size(grad.element_size(), spec.width)),
     )
 
 

@@ -20,35 +20,34 @@ from padless.ops.tables._triton.specs import (
     MEAN,
     SQRTN,
     Spec,
-    add_specs,
     clip_of,
     counted,
     divisor_of,
     load_ids,
     load_spec,
     load_weights,
-    vector_for,
+    pack_specs,
+    survey,
 )
 from padless.ops.tables._triton.uses import bag_of, row_products
 
 
 def write_weight_gradients(specs: Sequence[Spec], grad: Tensor, outs: Sequence[Tensor]) -> None:
-    bags, count, (size, block) = grad.shape[0], len(specs), uses.use_shape(specs)
+    widest, longest, vector, _, _ = survey(specs, grad.itemsize)
+    bags, count, (size, block) = grad.shape[0], len(specs), uses.use_shape(longest, widest)
     *starts, total = 0, *itertools.accumulate(spec.total for spec in specs)
     divides = any(spec.mode != SUM for spec in specs)
     terms = outs[0].new_empty((total, 2)) if divides else None
     totals = outs[0].new_empty((bags, 2 * count)) if divides else None
 
-    arguments = Arguments()
-    add_specs(arguments, specs)
+    arguments = Arguments(pack_specs(specs))
     pairs = zip(outs, starts, strict=True)
     outs_at = arguments.add_integers(
         [word for out, start in pairs for word in (out.data_ptr(), start)]
     )
-    jobs = arguments.add_jobs([ceil_div(spec.total, size) for spec in specs])
-    words, numbers = arguments.upload(grad), (outs_at, jobs.at, count, bags)
-    vector = vector_for(specs, grad)
-    _weight_dots((jobs.programs,), grad, terms, words, *numbers, size, block, vector)
+    jobs_at, _, programs = arguments.add_jobs([ceil_div(spec.total, size) for spec in specs])
+    words, numbers = arguments.upload(grad), (outs_at, jobs_at, count, bags)
+    _weight_dots((programs,), grad, terms, words, *numbers, size, block, vector)
     if terms is None or totals is None:
         return
     first, row_bytes = terms.data_ptr(), 2 * terms.element_size()
@@ -60,7 +59,7 @@ def write_weight_gradients(specs: Sequence[Spec], grad: Tensor, outs: Sequence[T
         for place, (spec, start) in enumerate(zip(specs, starts, strict=True))
     ]
     reduce_bags(pools, bags, totals)
-    _divide_weight_dots((jobs.programs,), totals, words, *numbers, size)
+    _divide_weight_dots((programs,), totals, words, *numbers, size)
 
 
 @kernel(unaligned=["ARGS"])
