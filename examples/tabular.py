@@ -46,7 +46,7 @@ def read(
 
     known = {_key(alias): name for name, aliases in columns.items() for alias in (name, *aliases)}
     needed = [name for name in columns if name not in optional]
-    if Path(path).suffix.lower() in (".parquet", ".pq"):
+    if is_parquet(path):
         return _read_parquet(path, known, needed)
 
     lines = read_text(path, "backslashreplace").split("\n")  # ids only have to stay distinct
@@ -69,6 +69,10 @@ def read(
         frames.append(frame.reindex(columns=range(len(header)), fill_value="").astype("string"))
     frame = pd.concat(frames).sort_index().set_axis(header, axis=1)
     return frame[[name for name in columns if name in header]]
+
+
+def is_parquet(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in (".parquet", ".pq")
 
 
 class MissingColumnsError(ValueError):
@@ -281,4 +285,4 @@ def _read_parquet(
 
 
 def _key(name: str) -> str:
-    return re.sub("[^a-z0-9]", "", name.lower())
+    return re.sub(r"[\W_]", "", name.lower())
