@@ -70,6 +70,9 @@ def op_calls():
     yield with_arguments(padless.linear_cross_entropy, **given)
     given |= {"x": floats(3, 4), "k": 3, "exclude": ragged(ids())}
     yield with_arguments(padless.linear_topk, **given)
+    given = {name: ragged(floats(6, 2, 4)) for name in "qkv"} | {"causal": True, "window": 2}
+    yield padless.attention, given | {"relative_bias": floats(2, 2), "activation": "softmax"}
+    yield padless.attention, given | {"q": floats(3, 4, 4), "dropout_p": 0.5}
     yield padless.accelerate, {"model": torch.nn.Identity()}
     yield padless.undo_accelerate, {"model": torch.nn.Identity()}
     yield padless.backend, {"device": "meta"}
@@ -104,6 +107,23 @@ def module_calls():
     yield module_call(nn.EmbeddingBag, table | {"mode": "sum"}, **bags)
     yield module_call(nn.Pool, {"mode": "last"}, x=ragged(floats(6, 4)))
     yield module_call(nn.DropoutAdd, {"p": 0.5}, x=floats(3), y=floats(3))
+
+
+def attention_calls():
+    def calls(module, *arguments):
+        def call(**given):
+            return module(**given)
+
+        call.__name__ = type(module).__name__
+        return [(call, given) for given in arguments]
+
+    x, padded, lengths = ragged(floats(6, 4)), floats(3, 3, 4), torch.tensor(LENGTHS)
+    given = {"query": floats(2, 3, 4), "key": x, "value": x, "need_weights": False}
+    yield from calls(nn.MultiheadAttention(4, 2), given)
+    layer = nn.TransformerEncoderLayer(4, 2, 3, dropout=0.0)
+    yield from calls(layer, {"src": x, "src_mask": floats(3, 3)})
+    masked = {"src": padded, "src_key_padding_mask": torch.arange(3) >= lengths[:, None]}
+    yield from calls(nn.TransformerEncoder(layer, 1), {"src": padded, "lengths": lengths}, masked)
 
 
 def optimizer_call(kind):
@@ -200,7 +220,8 @@ def compat_calls():
 
 
 def public_calls():
-    groups = (ragged_calls, op_calls, module_calls, optimizer_calls, column_calls, compat_calls)
+    groups = [ragged_calls, op_calls, module_calls, attention_calls]
+    groups += [optimizer_calls, column_calls, compat_calls]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return [call for group in groups for call in group()]

@@ -234,9 +234,11 @@ def test_bad_arguments():
     rows = Ragged.from_padded(x, LENGTHS)
     for call, error, message in [
         (lambda: layer([x]), TypeError, "must be a Ragged or a tensor, got list"),
-        (lambda: layer(rows[..., :5]), ValueError, r"src must have shape \[B, None, 12\]"),
-        (lambda: layer(x[0], lengths=[1]), ValueError, r"\[B, T, 12\], got \[9, 12\]"),
+        (lambda: layer(rows[..., :5]), ValueError, r"src must be .* 12 features, got"),
+        (lambda: layer(x[0], lengths=[1]), ValueError, r"3 dimensions, got shape \[9, 12\]"),
         (lambda: layer(rows.long()), TypeError, "src must be float16"),
+        (lambda: layer(x.double()), TypeError, "src is torch.float64, but the module is .*32"),
+        (lambda: layer(x, None, PADDING.T), ValueError, r"the shape \[4, 9\], got \[9, 4\]"),
         (lambda: layer(rows, lengths=LENGTHS), ValueError, "lengths is for padded input"),
         (lambda: layer(x, lengths=[1, 2, 3, 10]), ValueError, "row 3 has length 10"),
         (lambda: layer(rows, None, PADDING), ValueError, "key padding mask .* a Ragged too"),

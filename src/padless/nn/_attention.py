@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from padless._core.checks import Integers, check_probability, differ
 from padless._core.dtypes import widened
-from padless.nn._attention_input import Unpadded, read_masks, read_rows, zero_padding
+from padless.nn._attention_input import Unpadded, check_input, read_masks, read_rows, zero_padding
 from padless.nn._module import Module
 from padless.ops import segments
 from padless.ops.attention import Call, attend
@@ -49,7 +49,13 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         and `value`. If `query` is `key`, or the call is causal, that is the queries' padding too:
         it is skipped, and gives zeros.
         """
-        first = self.batch_first
+        first, projection = self.batch_first, self.out_proj
+        out_weight = projection.weight
+        check_input(_OP, "query", query, self.embed_dim, out_weight)
+        if key is not query or value is not key or not self.kdim == self.vdim == self.embed_dim:
+            check_input(_OP, "key", key, self.kdim, out_weight)
+            check_input(_OP, "value", value, self.vdim, out_weight)
+            _check_like_key(value, key)
         masks = read_masks(
             _OP, query, key, attn_mask, key_padding_mask, is_causal, lengths, first, need_weights
         )
@@ -60,19 +66,18 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
             )
             return zero_padding(out, masks.padding, first), weights
 
-        keys = read_rows(_OP, "key", key, self.kdim, first, lengths, masks.padding)
+        keys = read_rows(_OP, "key", key, first, lengths, masks.padding)
         queries = values = keys
-        if query is not key or self.kdim != self.embed_dim:
+        if query is not key:
             alike = masks.causal and isinstance(query, Tensor) and isinstance(key, Tensor)
             padding = (lengths, masks.padding) if alike else ()
-            queries = read_rows(_OP, "query", query, self.embed_dim, first, *padding)
+            queries = read_rows(_OP, "query", query, first, *padding)
             if differ(count := queries.rows.shape[0], keys.rows.shape[0]):
                 raise ValueError(
                     f"{_OP}: query has {count} rows, but key has {keys.rows.shape[0]}."
                 )
-        if value is not key or self.vdim != self.kdim:
-            _check_like_key(value, key)
-            values = read_rows(_OP, "value", value, self.vdim, first, lengths, masks.padding)
+        if value is not key:
+            values = read_rows(_OP, "value", value, first, lengths, masks.padding)
 
         q, k, v = self._project(queries.rows.values, keys.rows.values, values.rows.values)
         q_offsets, k_offsets = queries.rows.offsets, keys.rows.offsets
@@ -90,8 +95,7 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             out = attend(call)
-        projection = self.out_proj
-        out = functional.linear(out.flatten(1), projection.weight, projection.bias)
+        out = functional.linear(out.flatten(1), out_weight, projection.bias)
         return queries.like_input(out), weights if need_weights else None
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -99,12 +103,12 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         weight, bias = self.in_proj_weight, self.in_proj_bias
         shape = self.num_heads, self.head_dim
         if weight is not None and query is key and key is value:
-            return functional.linear(query, weight, bias).view(-1, 3, *shape).unbind(1)
+            return functional.linear(query, weight, bias).view(query.shape[0], 3, *shape).unbind(1)
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         weights = separate if weight is None else weight.chunk(3)
         biases = (None, None, None) if bias is None else bias.chunk(3)
         parts = zip((query, key, value), weights, biases, strict=True)
-        return [functional.linear(*part).view(-1, *shape) for part in parts]
+        return [functional.linear(*part).view(part[0].shape[0], *shape) for part in parts]
 
     def _count_extra_keys(self) -> int:
         return (self.bias_k is not None) + bool(self.add_zero_attn)
@@ -170,11 +174,11 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         return list(mask.shape[-2:])
 
 
-def _check_like_key(value: Any, key: Tensor | Ragged) -> None:
+def _check_like_key(value: Any, key: Any) -> None:
     if isinstance(key, Ragged) and isinstance(value, Ragged):
         with_same_rows(f"{_OP}: key and value", key, value)
-    elif not isinstance(value, Tensor) or value.shape[:2] != key.shape[:2]:
-        got = list(value.shape) if isinstance(value, (Tensor, Ragged)) else type(value).__name__
+    elif not getattr(key, "is_nested", False) and value.shape[:-1] != key.shape[:-1]:
         raise ValueError(
-            f"{_OP}: value must have the rows of key, of shape {list(key.shape)}, got {got}."
+            f"{_OP}: value must have the rows of key, of shape {list(key.shape)}, got "
+            f"{list(value.shape)}."
         )

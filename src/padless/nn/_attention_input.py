@@ -32,6 +32,26 @@ class Masks(NamedTuple):
     padding: Tensor | None = None
 
 
+def check_input(op: str, name: str, x: Any, features: int, weight: Tensor) -> None:
+    """`weight` is any of the module's."""
+    if isinstance(x, Ragged):
+        values, ranks = x.values, (2,)
+    elif isinstance(x, Tensor):
+        values, ranks = x, (2, 3)  # type: ignore[assignment]
+    else:
+        raise TypeError(f"{op}: {name} must be a Ragged or a tensor, got {type(x).__name__}.")
+    if values is x and x.is_nested:
+        return  # torch's to take or refuse
+    if isinstance(values, Ragged) or values.dim() not in ranks or values.shape[-1] != features:
+        raise ValueError(
+            f"{op}: {name} must be a batch of sequences with {features} features, got shape "
+            f"{list(x.shape)}."
+        )
+    check_same_device(op, name, check_floats(op, name, values), "the module", weight)
+    if values.dtype != weight.dtype and result_dtype(values) != result_dtype(weight):
+        raise TypeError(f"{op}: {name} is {values.dtype}, but the module is {weight.dtype}.")
+
+
 def read_masks(
     op: str,
     query: Any,
@@ -44,9 +64,6 @@ def read_masks(
     for_torch: bool = False,
 ) -> Masks:
     """`for_torch` leaves to torch every call that it can take."""
-    for name, x in (("query", query), ("key", key)):
-        if not isinstance(x, (Tensor, Ragged)):
-            raise TypeError(f"{op}: {name} must be a Ragged or a tensor, got {type(x).__name__}.")
     for mask in (attn_mask, padding_mask):
         if mask is not None:
             _check_mask(op, mask, query)
@@ -62,6 +79,13 @@ def read_masks(
 
     batched = query.dim() == key.dim() == 3
     time = int(batch_first and batched)
+    if padding_mask is not None:
+        grid = key.shape[:-1] if batch_first else key.shape[-2::-1]
+        if padding_mask.shape != grid:
+            raise ValueError(
+                f"{op}: the key padding mask must have a flag for each key, in the shape "
+                f"{list(grid)}, got {list(padding_mask.shape)}."
+            )
     fusable: Any = batched and not for_torch and (padding_mask is not None or _beats_torch(query))
     if fusable and (is_causal or attn_mask is not None):
         fusable = query.shape[time] == key.shape[time]
@@ -70,8 +94,7 @@ def read_masks(
             fusable = _is_causal(attn_mask, key.shape[time])
     padding = None
     if fusable is not False and padding_mask is not None:
-        fits = padding_mask.shape == (key.shape[1 - time], key.shape[time])
-        padding, at_ends = _read_padding(padding_mask) if fits else (None, False)
+        padding, at_ends = _read_padding(padding_mask)
         fusable = fusable & at_ends
 
     causal = is_causal or attn_mask is not None
@@ -115,6 +138,8 @@ def _check_mask(op: str, mask: Any, query: Any) -> None:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         got = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"{op}: a mask must be a tensor of booleans or floats, got {got}.")
+    if mask.layout != torch.strided:
+        raise TypeError(f"{op}: a mask must be a dense tensor, got layout {mask.layout}.")
     check_same_device(op, "the mask", mask, "the input", query)
 
 
@@ -184,7 +209,6 @@ def read_rows(
     op: str,
     name: str,
     x: Any,
-    features: int,
     batch_first: bool,
     lengths: Integers | None = None,
     padding: Tensor | None = None,
@@ -192,17 +216,11 @@ def read_rows(
     if isinstance(x, Ragged):
         if lengths is not None:
             raise ValueError(f"{op}: lengths is for padded input, but {name} is a Ragged.")
-        values = x.values
-        if not isinstance(values, Tensor) or values.dim() != 2 or values.shape[1] != features:
-            raise ValueError(
-                f"{op}: {name} must have shape [B, None, {features}], got {list(x.shape)}."
-            )
-        check_floats(op, name, values)
         return Unpadded(x)
-    if check_floats(op, name, x).dim() != 3 or x.shape[2] != features:
+    if x.is_nested or x.dim() != 3:
         raise ValueError(
-            f"{op}: {name} must have shape [{'B, T' if batch_first else 'T, B'}, {features}], "
-            f"got {list(x.shape)}."
+            f"{op}: with lengths or a Ragged, {name} must be a padded batch of 3 dimensions, got "
+            f"{'a nested tensor' if x.is_nested else f'shape {list(x.shape)}'}."
         )
     grid = (x.shape[0], x.shape[1]) if batch_first else (x.shape[1], x.shape[0])
     if lengths is not None:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from padless._core.checks import Integers
 from padless.nn._attention import MultiheadAttention
-from padless.nn._attention_input import Masks, read_masks, read_rows, zero_padding
+from padless.nn._attention_input import Masks, check_input, read_masks, read_rows, zero_padding
 from padless.nn._module import Module
 from padless.ops.dropout_add import dropout, dropout_add
 from padless.ragged import Ragged
@@ -68,12 +68,13 @@ class TransformerEncoderLayer(Module, nn.TransformerEncoderLayer):
         """
         op, attention = "TransformerEncoderLayer", self.self_attn
         first = attention.batch_first
+        check_input(op, "src", src, attention.embed_dim, attention.out_proj.weight)
         masks = read_masks(op, src, src, src_mask, src_key_padding_mask, is_causal, lengths, first)
         if not masks.unpadded:
             out = super().forward(src, masks.attn_mask, src_key_padding_mask, masks.causal)  # type: ignore[arg-type]
             return zero_padding(out, masks.padding, first)
 
-        given = read_rows(op, "src", src, attention.embed_dim, first, lengths, masks.padding)
+        given = read_rows(op, "src", src, first, lengths, masks.padding)
         rows, x = given.rows, given.rows.values
         if self.norm_first:
             x = _add(self.dropout1, _attend(attention, rows, self.norm1(x), masks), x)
@@ -143,6 +144,7 @@ class TransformerEncoder(Module, nn.TransformerEncoder):
         op, layers = "TransformerEncoder", list(self.layers)
         attention: Any = layers[0].self_attn
         first = attention.batch_first
+        check_input(op, "src", src, attention.embed_dim, attention.out_proj.weight)
         foreign = not all(isinstance(layer, TransformerEncoderLayer) for layer in layers)
         masks = read_masks(
             op, src, src, mask, src_key_padding_mask, bool(is_causal), lengths, first, foreign
@@ -153,7 +155,7 @@ class TransformerEncoder(Module, nn.TransformerEncoder):
             out = super().forward(src, masks.attn_mask, src_key_padding_mask, hint)  # type: ignore[arg-type]
             return zero_padding(out, masks.padding, first)
 
-        given = read_rows(op, "src", src, attention.embed_dim, first, lengths, masks.padding)
+        given = read_rows(op, "src", src, first, lengths, masks.padding)
         rows = given.rows
         for layer in layers:
             rows = layer(rows, src_mask=masks.attn_mask, is_causal=masks.causal)

@@ -7,11 +7,16 @@ from padless._backend import native
 from padless._core.memory import pooled_empty
 from padless._core.philox import cutoff
 from padless.ops.attention._call import Call, Gradients, Result, empty_result
+from padless.ops.attention._reference import host_offsets
 
 
 def forward(call: Call) -> Result:
     result = empty_result(call)
-    native().attention_forward(*_arguments(call), *result, torch.get_num_threads())
+    try:
+        native().attention_forward(*_arguments(call), *result, torch.get_num_threads())
+    except ValueError:
+        host_offsets(call)  # which says what is wrong with them, if they were overwritten
+        raise
     return result
 
 
