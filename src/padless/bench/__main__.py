@@ -27,6 +27,7 @@ SUITES = [
     "block_lstm",
     "distributed",
     "table_policies",
+    "gru4rec",
 ]
 
 
