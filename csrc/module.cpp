@@ -4,6 +4,7 @@
 namespace padless {
 
 void bind_attention(nb::module_& m);
+void bind_along_rows(nb::module_& m);
 void bind_dropout_add(nb::module_& m);
 void bind_fingerprint(nb::module_& m);
 void bind_linear_cross_entropy(nb::module_& m);
@@ -49,6 +50,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
 
   m.def("builds", builds);
   bind_attention(m);
+  bind_along_rows(m);
   bind_dropout_add(m);
   bind_fingerprint(m);
   bind_linear_cross_entropy(m);

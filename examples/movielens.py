@@ -73,7 +73,12 @@ def main() -> None:
     )
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     args = parser.parse_args()
+    try:
+        torch.zeros(1, device=args.device)
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"--device {args.device} cannot be used: {str(error).splitlines()[0]}")
     try:
         frame = ratings.read_csv(args.data) if args.data else ratings.movielens()
         data = ratings.to_histories(frame, args.liked)
@@ -84,7 +89,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     films = int(data.films.values.max()) + 1
-    model = Model(films, genres=int(data.genres.flat_values.max()) + 1)
+    model = Model(films, genres=int(data.genres.flat_values.max()) + 1).to(args.device)
+    data = Histories(*(field.to(args.device) for field in data))
     training = data.select(~data.held_out)
     train(model, training, args.epochs)
 

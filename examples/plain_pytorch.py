@@ -23,6 +23,7 @@ class Plain(nn.Module):
         self.dropout = nn.Dropout(model.residual.p)
         self.head = copy.deepcopy(model.head)
         self.load_state_dict(model.state_dict())
+        self.to(model.films.weight.device)
 
     def forward(self, films, genres, genre_offsets, previous, real=None, batch_sizes=None):
         film = self.films(films) + self.genres(genres, genre_offsets).unflatten(0, films.shape)
@@ -37,7 +38,7 @@ class Plain(nn.Module):
 
 def rearranged(batch: Histories, packed: bool) -> tuple[tuple, torch.Tensor]:
     """Plain's arguments for a batch, and the labels in the order of its output."""
-    items = batch.films.with_values(torch.arange(len(batch.films.values)))
+    items = batch.films.with_values(torch.arange(len(batch.films.values)).to(batch.films.device))
     if packed:
         index, batch_sizes, _, _ = items.to_packed()
         order, layout = index, (None, batch_sizes)
@@ -47,6 +48,12 @@ def rearranged(batch: Histories, packed: bool) -> tuple[tuple, torch.Tensor]:
     genres = batch.genres.values[index.flatten()]
     films, previous = batch.films.values[index], batch.previous.values[index]
     return (films, genres.values, genres.offsets, previous, *layout), batch.liked.values[order]
+
+
+def clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def time_steps(model: nn.Module, data: Histories, batch_size: int) -> dict[str, float]:
@@ -61,10 +68,10 @@ def time_steps(model: nn.Module, data: Histories, batch_size: int) -> dict[str, 
     for name, (module, steps) in tqdm(contenders.items(), desc="timing"):
         optimizer = torch.optim.Adam(module.train().parameters(), fused=True)
         for _ in ("warm up", "measure"):
-            start = time.perf_counter()
+            start = clock()
             for args, labels in steps:
                 optimizer.zero_grad()
                 F.binary_cross_entropy_with_logits(module(*args), labels).backward()
                 optimizer.step()
-            ms[name] = (time.perf_counter() - start) / len(steps) * 1e3
+            ms[name] = (clock() - start) / len(steps) * 1e3
     return ms

@@ -62,7 +62,7 @@ def members(cls: type, public: list) -> list[str]:
     own = {
         name: value
         for name, value in found.items()
-        if value.__doc__ and not value.__doc__.endswith(", within each item.")
+        if value.__doc__ and not value.__doc__.endswith(", within each row.")
     }
     return [entry(name, value, "  ") for name, value in own.items()]
 

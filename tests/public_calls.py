@@ -48,6 +48,12 @@ def ragged_calls():
     for key in (1, slice(1, 3), torch.tensor([2, 0]), (slice(None), slice(1, None)), (..., 0)):
         yield Ragged.__getitem__, {"self": batch, "key": key}
     yield (lambda a, b: torch.cat([a + b, b], -1)), {"a": batch, "b": ragged(floats(6, 4))}
+    yield Ragged.shift, {"self": batch, "steps": 1, "fill": 0}
+    yield Ragged.slice, {"self": batch, "start": torch.tensor([1, 0, 0]), "stop": -1}
+    yield Ragged.windows, {"self": batch, "size": 2, "step": 1}
+    yield Ragged.row_dropout, {"self": batch, "p": 0.5}
+    yield padless.group, {"frame": {"a": [2, 1], "b": [3, 4]}, "by": "a", "order_by": "b"}
+    yield padless.TokenBatchSampler, {"lengths": lengths, "max_tokens": 8, "seed": 0}
     yield padless.collate, {"samples": [{"a": ids(), "b": 1}, {"a": ids()[:2], "b": 0}]}
 
 

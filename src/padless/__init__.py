@@ -13,7 +13,7 @@ from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.linear_cross_entropy import linear_cross_entropy
 from padless.ops.linear_topk import linear_topk
 from padless.ops.pool import pool
-from padless.ragged import Ragged, collate
+from padless.ragged import Ragged, TokenBatchSampler, collate, group
 
 if TYPE_CHECKING:
     from padless import columns, compat, distributed
@@ -22,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Ragged",
+    "TokenBatchSampler",
     "accelerate",
     "attention",
     "backend",
@@ -34,6 +35,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "embedding_bags",
+    "group",
     "linear_cross_entropy",
     "linear_topk",
     "nn",

@@ -136,7 +136,7 @@ def test_two_levels():
     assert (bags * bags + per_row).tolist() == [[[11, 14], [19]], [], [[46]]]
     assert torch.stack([bags, -bags], -1).sum(3).tolist() == [[[0, 0], [0]], [], [[0]]]
     with pytest.raises(ValueError, match="dim 2 is the ragged"):
-        bags[..., None].sum(2)
+        bags[..., None].prod(2)
 
 
 def test_cat_on_the_batch_dimension_appends_rows():
@@ -152,10 +152,8 @@ REFUSED = [
     (lambda x: x.squeeze(), "without a dim"),
     (lambda x: x.sum(0), "batch dimension"),
     (lambda x: x.sum((1, 2)), "ragged dimension"),
-    (lambda x: x.softmax(1), "ragged dimension"),
-    (lambda x: x.cumsum(-2), "ragged dimension"),
-    (lambda x: x[..., 0].softmax(-1), "ragged dimension"),
-    (lambda x: x[..., 0].sort(), "ragged dimension"),
+    (lambda x: x.cumprod(-2), "ragged dimension"),
+    (lambda x: x[..., 0].median(-1), "ragged dimension"),
     (lambda x: x.unsqueeze(1), "ragged dimension"),
     (lambda x: x.transpose(1, 2), "ragged dimension"),
     (lambda x: x.flip(2, 1), "positional argument"),
@@ -164,7 +162,7 @@ REFUSED = [
     (lambda x: x.sum(3), "out of range"),
     (lambda x: x.size(1), "lengths"),
     (F.normalize, "ragged dimension"),
-    (lambda x: torch.cat([x, x], 1), "ragged dimension"),
+    (lambda x: torch.stack([x, x], 1), "ragged dimension"),
     (lambda x: torch.cat([x, WEIGHT]), "a Ragged and a tensor"),
     (lambda x: torch.cat([x, WEIGHT], -1), "with_values"),
     (lambda x: torch.stack([x, x]), "batch dimension"),

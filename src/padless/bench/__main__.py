@@ -23,6 +23,8 @@ SUITES = [
     "sparse_step",
     "dropout_add",
     "packing",
+    "along_rows",
+    "group",
     "columns",
     "block_lstm",
     "distributed",

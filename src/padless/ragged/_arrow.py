@@ -15,8 +15,7 @@ _OP = "Ragged.from_arrow"
 def from_arrow(array: Any) -> _ragged.Ragged:
     import pyarrow as pa
 
-    if "Object" in str(getattr(array, "dtype", "")):  # polars would export their addresses
-        raise TypeError(f"{_OP}: expected lists of numbers, got {array.dtype}.")
+    _refuse_objects(f"{_OP}: the array", array)
     if not isinstance(array, pa.Array | pa.ChunkedArray):
         if hasattr(array, "__arrow_c_array__"):
             array = pa.array(array)
@@ -35,6 +34,38 @@ def from_arrow(array: Any) -> _ragged.Ragged:
     return batches[0] if len(batches) == 1 else _lists.concatenate(_OP, batches)
 
 
+def as_arrow(column: Any) -> Any:
+    """A frame's column as one array. Text takes the large types, whose offsets cannot overflow."""
+    import pyarrow as pa
+
+    _refuse_objects("a column", column)
+    if isinstance(column, Tensor):
+        return to_arrow(column)
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        column = column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column)
+    chunks = (
+        column.chunks or [pa.nulls(0, column.type)]
+        if isinstance(column, pa.ChunkedArray)
+        else [column]
+    )
+    large = dict.fromkeys([pa.string(), pa.string_view()], pa.large_string())
+    large |= dict.fromkeys([pa.binary(), pa.binary_view()], pa.large_binary())
+    if kind := next((new for old, new in large.items() if old == _stored(column.type)), None):
+        chunks = [_as_text(chunk, kind) for chunk in chunks]
+    return decoded(chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks))
+
+
+def _as_text(array: Any, kind: Any) -> Any:
+    if hasattr(array, "dictionary"):  # Arrow cannot decode one of views
+        return array.dictionary.cast(kind).take(array.indices)
+    return decoded(array).cast(kind)
+
+
+def _refuse_objects(what: str, column: Any) -> None:
+    if "Object" in str(getattr(column, "dtype", "")):  # polars would export their addresses
+        raise TypeError(f"{what} must hold numbers or lists, got {column.dtype}.")
+
+
 def _is_list(kind: Any) -> bool:
     import pyarrow as pa
 
@@ -50,63 +81,63 @@ def _stored(kind: Any) -> Any:
     return _stored(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
 
-def _decoded(array: Any) -> Any:
+def decoded(array: Any) -> Any:
     """`array` as its `_stored` type, unless it holds tensors, whose shape is in their type."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if pa.types.is_dictionary(array.type):
-        return _decoded(array.dictionary_decode())
+        return decoded(array.dictionary_decode())
     if pa.types.is_run_end_encoded(array.type):
-        return _decoded(pc.run_end_decode(array))
+        return decoded(pc.run_end_decode(array))
     if isinstance(array, pa.ExtensionArray) and not isinstance(array, pa.FixedShapeTensorArray):
-        return _decoded(array.storage)
+        return decoded(array.storage)
     return array
 
 
 def _from_rows(array: Any) -> _ragged.Ragged:
     import pyarrow as pa
 
-    array = _decoded(array)
+    array = decoded(array)
     if not isinstance(array, pa.FixedShapeTensorArray):
-        return _from_lists(array)
-    rows = _from_items(array.drop_null())
+        return _from_lists(_OP, array)
+    rows = from_items(_OP, array.drop_null())
     lengths = array.is_valid().to_numpy(zero_copy_only=False) * rows.shape[1]
     return _ragged.Ragged.from_lengths(rows.flatten(0, 1), lengths)
 
 
-def _from_lists(array: Any) -> _ragged.Ragged:
+def _from_lists(op: str, array: Any) -> _ragged.Ragged:
     import pyarrow.compute as pc
 
     # Unlike `.values`, `flatten` honours slicing and skips what lies under a null row.
     lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-    return _ragged.Ragged.from_lengths(_from_items(array.flatten()), lengths)
+    return _ragged.Ragged.from_lengths(from_items(op, array.flatten()), lengths)
 
 
-def _from_items(items: Any) -> Any:
+def from_items(op: str, items: Any) -> Any:
     import pyarrow as pa
 
-    items = _decoded(items)
+    items = decoded(items)
     kind = items.type
     if (
         _is_list(kind)
         and not isinstance(kind, pa.FixedShapeTensorType)
         and not pa.types.is_fixed_size_list(kind)
     ):
-        return _from_lists(items)
+        return _from_lists(op, items)
     if items.null_count:
         raise ValueError(
-            f"{_OP}: a row may be null, but an item may not, and item "
+            f"{op}: a row may be null, but an item may not, and item "
             f"{items.is_null().index(True)} of {len(items)} is. Fill or drop the null items first."
         )
     if isinstance(items, pa.FixedShapeTensorArray):
-        stored = _from_items(items.storage).unflatten(1, kind.shape)
+        stored = from_items(op, items.storage).unflatten(1, kind.shape)
         return stored.permute(0, *[axis + 1 for axis in kind.permutation or range(len(kind.shape))])
     if pa.types.is_decimal(kind):
         dtype = torch.float64 if kind.scale > 0 else None if len(items) else torch.int64
-        return _numbers.to_tensor(_OP, items.to_pylist(), dtype)
+        return _numbers.to_tensor(op, items.to_pylist(), dtype)
     if pa.types.is_fixed_size_list(kind):
-        inner = _from_items(items.flatten())
+        inner = from_items(op, items.flatten())
         if isinstance(inner, Tensor):
             return inner.unflatten(0, (len(items), kind.list_size))
         return _ragged.Ragged.from_lengths(inner, [kind.list_size] * len(items))
@@ -114,7 +145,7 @@ def _from_items(items: Any) -> Any:
         return torch.empty(0)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         raise TypeError(
-            f"{_OP}: the items must be numbers or booleans, got {kind}. Cast them, or turn "
+            f"{op}: the items must be numbers or booleans, got {kind}. Cast them, or turn "
             "strings into ids with padless.columns."
         )
     # Arrow's memory is read-only, and a tensor cannot be.

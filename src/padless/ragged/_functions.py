@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from padless import _torch
 from padless.ops import segments
-from padless.ragged import _allowed, _as_index, _lists, _ragged
+from padless.ragged import _allowed, _along, _as_index, _lists, _ragged
 from padless.ragged._rows import with_same_rows
 
 Function: TypeAlias = Callable[..., Any]
@@ -26,16 +26,37 @@ Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 Rule: TypeAlias = Callable[[str, Function, Args, Kwargs], Any]
 
+_PLAIN = {int, float, bool, str, type(None), torch.dtype}
+
 _ADVICE = (
-    "To reduce each row use padless.pool; to work on all the items as one tensor use "
-    "batch.values, and batch.with_values to put the rows back; to work on a dense tensor use "
-    "batch.to_padded()."
+    "To work on all the items as one tensor use batch.values, and batch.with_values to put the "
+    "rows back; to work on a dense tensor use batch.to_padded(); to reduce each row use "
+    "batch.sum(1) and the like, or padless.pool."
 )
+# What does the job of a function that is refused along a ragged dimension, or altogether.
 _INSTEAD = {
     "embedding_bag": "padless.embedding_bag or padless.nn.EmbeddingBag, which "
     "padless.accelerate(model) swaps in",
     "scaled_dot_product_attention": "padless.attention, with values of shape [N, heads, D]",
     "multi_head_attention_forward": "padless.nn.MultiheadAttention",
+    "narrow": "batch.slice(start, stop)",
+    "select": "batch[:, index]",
+    "index_select": "batch[rows], or batch.gather(1, index)",
+    "take_along_dim": "batch.gather(1, index)",
+    "split": "batch.slice(start, stop)",
+    "chunk": "batch.slice(start, stop)",
+    "roll": "batch.shift(steps)",
+    "unfold": "batch.windows(size, step)",
+    "conv1d": "batch.windows(size) and a linear layer",
+    "aminmax": "batch.amin(1) and batch.amax(1)",
+    "count_nonzero": "(batch != 0).sum(1)",
+    "var": "(batch - batch.mean(1, keepdim=True)).square().mean(1)",
+    "std": "(batch - batch.mean(1, keepdim=True)).square().mean(1).sqrt()",
+    "norm": "batch.square().sum(1).sqrt()",
+    "cumprod": "batch.log().cumsum(1).exp()",
+    "kthvalue": "batch.sort(1).values[:, k - 1]",
+    "dropout1d": "batch.row_dropout(p)",
+    "masked_select": "batch[mask]",
 }
 
 
@@ -60,10 +81,55 @@ def dispatch(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def elementwise(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if (flat := _flat_operands(args, kwargs)) is not None:
+        result = func(*flat, **kwargs)
+        return args[0].with_values(result) if _is_items(result) else _with_rows(args[0], result)
+    if _differ_in_depth(args):
+        # Under the outer level, one with a size of 1 in place of a ragged dimension is a tensor.
+        outer, *others = [arg for arg in args if isinstance(arg, _ragged.Ragged)]
+        for other in others:
+            segments.check_same_offsets(op, 0, outer.offsets, other.offsets)
+        inner = tuple([arg.values if isinstance(arg, _ragged.Ragged) else arg for arg in args])
+        return outer.with_values(elementwise(op, func, inner, kwargs))
     batch = _common_batch(op, [*args, *kwargs.values()])
     args = tuple([_operand(op, batch, arg) for arg in args])
     kwargs = {name: _operand(op, batch, arg) for name, arg in kwargs.items()}
     return _with_rows(batch, func(*args, **kwargs))
+
+
+def _flat_operands(args: Args, kwargs: Kwargs) -> list[Any] | None:
+    """For the usual call, with nothing to check: batches that share offsets, and plain values."""
+    first = args[0] if args else None
+    if type(first) is not _ragged.Ragged or type(first._values) is not Tensor:
+        return None
+    if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, kwargs.values())):
+        return None
+    flat = [first._values]
+    for arg in args[1:]:
+        if type(arg) is _ragged.Ragged and arg._offsets is first._offsets:
+            arg = arg._values
+            if type(arg) is not Tensor or arg.dim() != flat[0].dim():
+                return None
+        elif type(arg) not in _PLAIN:
+            return None
+        flat.append(arg)
+    return flat
+
+
+def _differ_in_depth(args: Args) -> bool:
+    """Whether batches of one rank broadcast along an inner ragged dimension, as after `keepdim`."""
+    batches = [arg for arg in args if isinstance(arg, _ragged.Ragged)]
+    if len(batches) < 2 or any(isinstance(arg, (Tensor, np.ndarray)) for arg in args):
+        return False
+    depths = [len(batch._levels) for batch in batches]
+    return min(depths) < max(depths) and all(
+        batch.dim() == batches[0].dim() and set(batch.shape[1 : max(depths) + 1]) <= {None, 1}
+        for batch in batches
+    )
+
+
+def _is_items(result: Any) -> bool:
+    return type(result) is Tensor and result.dim() > 0
 
 
 def _common_batch(op: str, operands: Any) -> _ragged.Ragged:
@@ -107,7 +173,7 @@ def _operand(op: str, batch: _ragged.Ragged, arg: Any) -> Any:
 
 def _repeat_by_row(batch: _ragged.Ragged, per_row: Tensor) -> Tensor:
     values = batch.values
-    rows = segments.row_ids(batch.offsets, _ragged.count_items("Ragged", values))
+    rows = segments.row_ids(batch._rechecked("Ragged")[0], _ragged.count_items("Ragged", values))
     per_item = per_row.index_select(0, rows)
     return _repeat_by_row(values, per_item) if isinstance(values, _ragged.Ragged) else per_item
 
@@ -138,33 +204,66 @@ def _feature_dim(op: str, batch: _ragged.Ragged, dim: Any, added: int = 0) -> An
         return [_feature_dim(op, batch, one, added) for one in dim]
     if dim is None or isinstance(dim, bool | tuple | list):
         raise ValueError(
-            f"{op}: without a dim this would mix the rows of a Ragged. Name a feature dimension, "
+            f"{op}: without a dim this would mix the rows of a Ragged. Name a dimension, "
             f"such as dim=-1. {_ADVICE}"
         )
     rank = batch.dim() + added
     if not -rank <= dim < rank:
         raise IndexError(f"{op}: dim {dim} is out of range for shape {list(batch.shape)}.")
     if dim % rank <= len(batch._levels):
+        advice = f"Use {_INSTEAD[op]}." if op in _INSTEAD else _ADVICE
         raise ValueError(
             f"{op}: dim {dim} is the {'ragged' if dim % rank else 'batch'} dimension of a Ragged "
-            f"of shape {list(batch.shape)}, and only feature dimensions are allowed. {_ADVICE}"
+            f"of shape {list(batch.shape)}, and only feature dimensions are allowed. {advice}"
         )
     return dim % rank - rank
 
 
-def _along(*dims: tuple[int, str, Any], added: int = 0) -> Rule:
+def _on_features(*dims: tuple[int, str, Any], added: int = 0) -> Rule:
     """The rule for a function whose `dims`, each (position, name, default), must be features."""
 
     def rule(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
         batch = _input(op, args, kwargs)
         if "axis" in kwargs:
             kwargs = {"dim" if name == "axis" else name: arg for name, arg in kwargs.items()}
+        if op in _along.FUNCTIONS and (
+            level := _ragged_dim(batch, _argument(args, kwargs, *dims[0]))
+        ):
+            position, name, _ = dims[0]
+            rest = {key: arg for key, arg in kwargs.items() if key not in (name, "input", "out")}
+            return _along_rows(op, batch, level, args[1:position] + args[position + 1 :], rest)
         for position, name, default in dims:
             dim = _feature_dim(op, batch, _argument(args, kwargs, position, name, default), added)
             args, kwargs = _replace(args, kwargs, position, name, dim)
         return elementwise(op, func, args, kwargs)
 
     return rule
+
+
+def _ragged_dim(batch: _ragged.Ragged, dim: Any) -> int:
+    """`dim` counted from the start if it is one ragged dimension, or else 0."""
+    dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
+    rank = batch.dim()
+    if isinstance(dim, bool) or not isinstance(dim, int) or not -rank <= dim < rank:
+        return 0
+    return dim % rank if dim % rank <= len(batch._levels) else 0
+
+
+def _along_rows(op: str, batch: _ragged.Ragged, level: int, args: Args, kwargs: Kwargs) -> Any:
+    if level == 1:
+        return _along.FUNCTIONS[op](op, batch, *args, **kwargs)
+
+    def inner(arg: Any) -> Any:
+        if not isinstance(arg, _ragged.Ragged):
+            return arg
+        segments.check_same_offsets(op, 0, batch.offsets, arg.offsets)
+        return arg.values
+
+    args, kwargs = tuple(map(inner, args)), {name: inner(arg) for name, arg in kwargs.items()}
+    result = _along_rows(op, batch.values, level - 1, args, kwargs)
+    if isinstance(result, tuple):
+        return type(result)([batch.with_values(part) for part in result])
+    return batch.with_values(result)
 
 
 def _input(op: str, args: Args, kwargs: Kwargs) -> _ragged.Ragged:
@@ -177,15 +276,17 @@ def _input(op: str, args: Args, kwargs: Kwargs) -> _ragged.Ragged:
 def _on_input(op: str, func: Function, args: Args, kwargs: Kwargs, features: int = 0) -> Any:
     """Apply `func`, with its weights unchanged, to the last `features` dimensions of each item."""
     batch = _input(op, args, kwargs)
-    if batch.flat_values.dim() <= features:
+    flat = batch.flat_values
+    if flat.dim() <= features:
         raise ValueError(
             f"{op}: this works on the last {features} dimension(s), which for a Ragged of shape "
             f"{list(batch.shape)} would mix items. If each item is one feature, pass "
             "batch[..., None]."
         )
-    args, kwargs = _replace(args, kwargs, 0, "input", batch.flat_values)
-    if any(isinstance(arg, _ragged.Ragged) for arg in [*args, *kwargs.values()]):
-        raise TypeError(f"{op}: only the input can be a Ragged. {_ADVICE}")
+    args, kwargs = _replace(args, kwargs, 0, "input", flat)
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, _ragged.Ragged):
+            raise TypeError(f"{op}: only the input can be a Ragged. {_ADVICE}")
     return batch.with_flat_values(func(*args, **kwargs))
 
 
@@ -227,7 +328,7 @@ def _where(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _max_or_min(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(_argument(args, kwargs, 1, "other"), Tensor | _ragged.Ragged):
         return elementwise(op, func, args, kwargs)
-    return _along((1, "dim", None))(op, func, args, kwargs)
+    return _on_features((1, "dim", None))(op, func, args, kwargs)
 
 
 def _join(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -236,6 +337,9 @@ def _join(op: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     added = int(op == "stack")
     if not added and dim in (0, -parts[0].dim()):
         return _lists.concatenate(op, parts)
+    first = next(part for part in parts if isinstance(part, _ragged.Ragged))
+    if not added and (level := _ragged_dim(first, dim)):
+        return _along.concatenate_within(op, parts, level)
     batch = _common_batch(op, parts)
     dim = _feature_dim(op, batch, dim, added)
     return _with_rows(batch, func([_operand(op, batch, part) for part in parts], dim))
@@ -267,22 +371,23 @@ def _rules_by_name() -> dict[str, Rule]:
     rules: dict[str, Rule] = dict.fromkeys(_allowed.ELEMENTWISE.split(), elementwise)
     rules |= dict.fromkeys([*_allowed.LOSSES.split(), "expand_as"], elementwise)
     for (position, default), names in _allowed.ALONG_DIM.items():
-        rules |= dict.fromkeys(names.split(), _along((position, "dim", default)))
+        rules |= dict.fromkeys(names.split(), _on_features((position, "dim", default)))
     rules |= dict.fromkeys(["cat", "concat", "concatenate", "stack"], _join)
     rules |= dict.fromkeys(["cross_entropy", "nll_loss"], _classification_loss)
     rules |= dict.fromkeys(["layer_norm", "rms_norm"], _layer_norm)
     rules |= dict.fromkeys(["matmul", "__matmul__"], _matmul)
     rules |= dict.fromkeys(["max", "min"], _max_or_min)
     return rules | {
+        "diff": _on_features((2, "dim", -1)),
         "equal": _equal,
-        "flatten": _along((1, "start_dim", 0), (2, "end_dim", -1)),
-        "flip": _along((1, "dims", None)),
+        "flatten": _on_features((1, "start_dim", 0), (2, "end_dim", -1)),
+        "flip": _on_features((1, "dims", None)),
         "linear": _linear,
         "one_hot": _on_input,
         "pad": _pad,
         "prelu": _prelu,
-        "transpose": _along((1, "dim0", None), (2, "dim1", None)),
-        "unsqueeze": _along((1, "dim", None), added=1),
+        "transpose": _on_features((1, "dim0", None), (2, "dim1", None)),
+        "unsqueeze": _on_features((1, "dim", None), added=1),
         "where": _where,
     }
 

@@ -93,7 +93,7 @@ def _is_all(part: slice) -> bool:
     return part.start is None and part.stop is None and part.step is None
 
 
-def _take(values: Any, index: Tensor, distinct: bool) -> Any:
+def take(values: Any, index: Tensor, distinct: bool) -> Any:
     if isinstance(values, _ragged.Ragged):
         return _gather_rows(values, index, distinct)
     return (
@@ -103,6 +103,14 @@ def _take(values: Any, index: Tensor, distinct: bool) -> Any:
 
 def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool) -> Any:
     """A batch whose row `b` has `lengths[b]` items of `values`, from `starts[b]` by `step`."""
+    index, offsets, longest = run_index(starts, lengths, step, values)
+    return _ragged.Ragged._trusted(take(values, index, distinct), offsets, longest)
+
+
+def run_index(
+    starts: Tensor, lengths: Tensor, step: int, values: Any
+) -> tuple[Tensor, Tensor, int | None]:
+    """Where the items of `runs` lie, their offsets, and the longest length."""
     await_checks(starts)
     offsets = segments.running_sum(lengths)
     total = longest = None
@@ -113,8 +121,7 @@ def runs(values: Any, starts: Tensor, lengths: Tensor, step: int, distinct: bool
         shortest, longest = map(int, on_host.diff().aminmax()) if len(lengths) else (0, 0)
         _check_span(0, shortest, longest, _ragged.count_items(_OP, values))
     rows, steps = segments.coordinates(offsets, total)
-    index = starts.index_select(0, rows) + (steps if step == 1 else steps * step)
-    return _ragged.Ragged._trusted(_take(values, index, distinct), offsets, longest)
+    return starts.index_select(0, rows) + (steps if step == 1 else steps * step), offsets, longest
 
 
 def _check_span(*rising: int) -> None:
@@ -179,32 +186,42 @@ def _gather_rows(batch: _ragged.Ragged, rows: Tensor, distinct: bool) -> _ragged
 
 def _one_step(batch: _ragged.Ragged, step: int) -> Any:
     offsets, _ = batch._rechecked(_OP)
-    return _take(batch.values, segments.step_positions(_OP, offsets, step), True)
+    return take(batch.values, segments.step_positions(_OP, offsets, step), True)
 
 
 def _slice_steps(batch: _ragged.Ragged, steps: slice) -> _ragged.Ragged:
     """Slice every row by Python's rules."""
     if _is_all(steps):
         return batch
-    step = 1 if steps.step is None else _bound(steps.step)
+    step = 1 if steps.step is None else bounded(steps.step)
     if step == 0:
         raise ValueError(f"{_OP}: a slice's step cannot be 0.")
-    offsets, _ = batch._rechecked(_OP)
+    return slice_items(_OP, batch, steps.start, steps.stop, step)[0]
+
+
+def slice_items(
+    op: str, batch: _ragged.Ragged, start: Any, stop: Any, step: int = 1
+) -> tuple[_ragged.Ragged, Tensor]:
+    """The sliced rows, and where their items lay. A bound may be a tensor with one for each row."""
+    offsets, _ = batch._rechecked(op)
     lengths = segments.lengths_of(offsets)
     low, high = (0, lengths) if step > 0 else (-1, lengths - 1)
 
     def resolve(bound: Any, default: int) -> Tensor:
-        bound = default if bound is None else _bound(bound)
+        if isinstance(bound, Tensor) and bound.dim():
+            return torch.where(bound < 0, (lengths + bound).clamp(min=low), high.minimum(bound))
+        bound = default if bound is None else bounded(bound)
         return (lengths + bound).clamp(min=low) if bound < 0 else high.clamp(max=bound)
 
-    start = resolve(steps.start, 0 if step > 0 else _FAR)
-    stop = resolve(steps.stop, _FAR if step > 0 else -_FAR)
+    start = resolve(start, 0 if step > 0 else _FAR)
+    stop = resolve(stop, _FAR if step > 0 else -_FAR)
     span = (stop - start if step > 0 else start - stop).clamp(min=0)
     counts = span if abs(step) == 1 else (span + abs(step) - 1) // abs(step)
-    return runs(batch.values, offsets[:-1] + start, counts, step, True)
+    index, offsets, longest = run_index(offsets[:-1] + start, counts, step, batch.values)
+    return _ragged.Ragged._trusted(take(batch.values, index, True), offsets, longest), index
 
 
-def _bound(bound: Any) -> Any:
+def bounded(bound: Any) -> Any:
     if torch.compiler.is_compiling():
         return bound
     return max(-_FAR, min(operator.index(bound), _FAR))
@@ -225,5 +242,5 @@ def _filter(batch: _ragged.Ragged, mask: _ragged.Ragged) -> _ragged.Ragged:
         return batch.with_values(_filter(batch.values, mask.values))
     await_checks(batch._rechecked(_OP)[0])
     offsets = segments.running_sum(mask.values).index_select(0, batch.offsets)
-    kept = _take(batch.values, mask.values.nonzero().squeeze(1), True)
+    kept = take(batch.values, mask.values.nonzero().squeeze(1), True)
     return _ragged.Ragged._trusted(kept, offsets)

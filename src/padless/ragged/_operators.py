@@ -104,7 +104,7 @@ def _method(name: str, func: Callable[..., Any], rule: _functions.Rule) -> Calla
     def method(*args: Any, **kwargs: Any) -> Any:
         return rule(name, func, args, kwargs)
 
-    method.__name__, method.__doc__ = name, f"`Tensor.{name}`, within each item."
+    method.__name__, method.__doc__ = name, f"`Tensor.{name}`, within each row."
     return method
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from padless._core.checks import Integers, as_integers, check_fill, check_integer
+from padless._core.checks import Integers, as_integers, check_choice, check_fill, check_integer
 from padless._core.late_errors import await_checks
 from padless.ops import segments
 
@@ -32,19 +32,23 @@ def checked_lengths(
 
 
 def unpad(
-    op: str, padded: Tensor, lengths: Integers, batch_first: bool
+    op: str, padded: Tensor, lengths: Integers, batch_first: bool, side: str = "right"
 ) -> tuple[Tensor, Tensor, int | None]:
     """The real items of a padded tensor, their offsets, and the longest length."""
+    check_choice(op, "padding_side", side, ("left", "right"))
     lengths, offsets, longest = checked_lengths(op, padded, lengths, batch_first)
     total = None
     if not torch.compiler.is_compiling():
         # The result's size has to reach the host in any case, so it can check the lengths too.
         if longest is None:
-            return unpad(op, padded, lengths.cpu(), batch_first)
+            return unpad(op, padded, lengths.cpu(), batch_first, side)
         total = int(offsets[-1])
     offsets = segments.to_device(offsets, padded.device)
-    values = segments.from_grid(padded, *segments.coordinates(offsets, total), batch_first)
-    return values, offsets, longest
+    rows, steps = segments.coordinates(offsets, total)
+    if side == "left":
+        width = padded.shape[1 if batch_first else 0]
+        steps = steps + (width - segments.lengths_of(offsets)).index_select(0, rows)
+    return segments.from_grid(padded, rows, steps, batch_first), offsets, longest
 
 
 def pad(

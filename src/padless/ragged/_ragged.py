@@ -18,15 +18,16 @@ from padless.ops import segments
 from padless.ragged import _arrow, _as_index, _indexing, _lists, _padded, _repr
 from padless.ragged._operators import Operators
 from padless.ragged._packed import Packing
+from padless.ragged._steps import Steps
 from padless.ragged._wrappers import Walkable, is_asked_for_batch_size
 
 
-class Ragged(Operators, Walkable):
+class Ragged(Operators, Steps, Walkable):
     """`B` sequences of any lengths, zero included, laid end to end.
 
     Others call this a jagged, nested or varlen batch, and its offsets `cu_seqlens` or a LoD.
     Its dimensions count as `[B, ragged, features...]`. Indexing, arithmetic and the torch
-    functions that stay within an item work on it; one that would mix rows raises an error.
+    functions that stay within a row work on it; one that would mix rows raises an error.
 
     Args:
         values: The items of all rows: a `[N, ...]` tensor, or a Ragged of `N` rows.
@@ -103,14 +104,22 @@ class Ragged(Operators, Walkable):
         return batch if device is None else batch.to(device)
 
     @staticmethod
-    def from_padded(x: Tensor, lengths: Integers, batch_first: bool = True) -> Ragged:
-        """Copy the first `lengths[b]` items of each row. The padding is never read.
+    def from_padded(
+        x: Tensor,
+        lengths: Integers,
+        batch_first: bool = True,
+        *,
+        padding_side: Literal["left", "right"] = "right",
+    ) -> Ragged:
+        """Copy the `lengths[b]` real items of each row. The padding is never read.
 
         Args:
             x: `[B, T, ...]`, or `[T, B, ...]` if not `batch_first`.
             lengths: `B` integers from 0 to `T`, in any order.
         """
-        return Ragged._trusted(*_padded.unpad("Ragged.from_padded", x, lengths, batch_first))
+        return Ragged._trusted(
+            *_padded.unpad("Ragged.from_padded", x, lengths, batch_first, padding_side)
+        )
 
     @staticmethod
     def from_packed(packed: PackedSequence) -> Ragged:
@@ -271,7 +280,10 @@ class Ragged(Operators, Walkable):
 
     def with_values(self, values: Tensor | Ragged) -> Ragged:
         """The same rows over `N` other items."""
-        op = "Ragged.with_values"
+        op, old = "Ragged.with_values", self._values
+        plain = type(values) is type(old) is Tensor and not torch.compiler.is_compiling()
+        if plain and values.is_cpu and old.is_cpu and values.shape[:1] == old.shape[:1]:
+            return Ragged._trusted(values, self._offsets, self._known_longest)
         count, expected = count_items(op, values), count_items(op, self._values)
         # Reading the remembered length while tracing would specialise the graph on it.
         tracing = torch.compiler.is_compiling()

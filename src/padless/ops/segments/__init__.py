@@ -1,4 +1,5 @@
-"""Rows as segments of one flat tensor: their offsets, layouts, row ids and order by length.
+"""Rows as segments of one flat tensor: their offsets, layouts, row ids, order by length, and
+functions along them.
 
 Everything here takes plain tensors, so `Ragged` and the other ops are both built on it. `offsets`
 is what others call `cu_seqlens` or a LoD.
@@ -35,10 +36,12 @@ from padless.ops.segments._rows import (
     running_sum,
     search_rows,
 )
+from padless.ops.segments.along import along_rows
 
 __all__ = [
     "Layout",
     "LengthOrder",
+    "along_rows",
     "check_batch_sizes",
     "check_same_offsets",
     "checked_indices",

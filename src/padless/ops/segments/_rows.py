@@ -64,10 +64,10 @@ def coordinates(offsets: Tensor, total: int | None = None) -> tuple[Tensor, Tens
 def padded_width(lengths: Tensor) -> int:
     """The longest length. This waits for the device."""
     await_checks(lengths)
-    return _exported_width(lengths) if torch.compiler.is_exporting() else _longest(lengths)
+    return _exported_width(lengths) if torch.compiler.is_exporting() else longest_length(lengths)
 
 
-def _longest(lengths: Tensor, least: int = 0) -> int:
+def longest_length(lengths: Tensor, least: int = 0) -> int:
     longest: int = torch.constant_pad_nd(lengths, (1, 0)).max().item()  # type: ignore[assignment]
     _torch.check(longest >= least)
     return longest
@@ -78,7 +78,7 @@ def _longest(lengths: Tensor, least: int = 0) -> int:
 @define_op(
     "padded_width",
     fake=lambda lengths: _torch.assume_general(torch.library.get_ctx().new_dynamic_size()),
-    onnx=lambda lengths: _longest(lengths, least=2),  # ONNX drops the assertion
+    onnx=lambda lengths: longest_length(lengths, least=2),  # ONNX drops the assertion
 )
 def _exported_width(lengths: Tensor) -> int:
-    return _longest(lengths)
+    return longest_length(lengths)
