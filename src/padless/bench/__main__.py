@@ -22,6 +22,7 @@ SUITES = [
     "embedding_bag",
     "sparse_step",
     "dropout_add",
+    "attention",
     "packing",
     "along_rows",
     "group",

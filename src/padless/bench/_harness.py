@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from padless._backend import native
+
 Call = Callable[[], object]
 
 
@@ -81,6 +83,18 @@ def check_agreement(what: str, ours: torch.Tensor, theirs: torch.Tensor) -> None
     error = float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
     if not error <= allowed:
         raise RuntimeError(f"{what}: padless differs from its peer, by {error:.1e} of the norm.")
+
+
+def limit_ms(operations: float, settings: Settings) -> float | None:
+    """The time for float32 operations at the CPU's peak, measured now: the clock speed drifts."""
+    if settings.device.type != "cpu" or settings.dtype != torch.float32:
+        return None
+    rates = []
+    for _ in range(5):
+        start = time.perf_counter()
+        done = native().spin_multiply_adds(2_000_000, torch.get_num_threads())
+        rates.append(done / (time.perf_counter() - start))
+    return operations / max(rates) * 1e3
 
 
 def _seconds(call: Call, device: torch.device) -> float:

@@ -3,7 +3,6 @@
 Sorting, packing and padding are done before the clock starts, which favours the peers.
 """
 
-import time
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -13,9 +12,8 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 import padless
-from padless._backend import native
 from padless.bench import _recurrent_peers as peers
-from padless.bench._harness import Row, Settings, check_agreement, race
+from padless.bench._harness import Row, Settings, check_agreement, limit_ms, race
 from padless.bench._workloads import SEQUENCES, Sequences
 
 CELLS = ("LSTM", "GRU")
@@ -74,15 +72,5 @@ def ragged_row(
 
     weights = ours.weight_ih_l0.numel() + ours.weight_hh_l0.numel()
     operations = (6 if train else 2) * weights * batch.values.shape[0]
-    limit = operations / _peak_rate() * 1e3 if on_cpu else None
+    limit = limit_ms(operations, settings)
     return Row(f"{title}, {'training' if train else 'inference'}", name, ms, limit, notes)
-
-
-def _peak_rate() -> float:
-    """Float32 operations a second at best, measured now: the clock speed drifts."""
-    rates = []
-    for _ in range(5):
-        start = time.perf_counter()
-        operations = native().spin_multiply_adds(2_000_000, torch.get_num_threads())
-        rates.append(operations / (time.perf_counter() - start))
-    return max(rates)
