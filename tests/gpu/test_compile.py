@@ -1,6 +1,8 @@
 """Every kernel compiles for real cards, with the arguments that its op would pass there."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from padless.ops.tables import initial_state, make_rule, update_rows
 
 pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
+from triton.runtime.cache import get_cache_manager
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")
 
@@ -92,3 +95,21 @@ def test_every_kernel_compiles_once_and_fits(name):
         assert launch.metadata.shared <= card.shared_memory
         assert max(y, z) < 2**16
         assert x * y * z <= card.multiprocessors or not launch.metadata.launch_cooperative_grid
+
+
+def forward_ptx(call):
+    with pretend(CARDS["sm_90"]) as launches:
+        call(37)
+    (digest,) = [launch.metadata.hash for launch in launches if launch.name == "forward_loop"]
+    return Path(get_cache_manager(digest).get_file("forward_loop.ptx")).read_text()
+
+
+def test_a_team_loads_all_of_the_state_between_two_barriers():
+    ptx = forward_ptx(partial(recurrent, "lstm", torch.float16, 256, "batch_first", OPTIONS))
+    loads = [part.count("ld.global.cg") for part in re.split(r"bar(?:rier)?\.sync", ptx)]
+    assert max(loads) == sum(loads) > 2
+
+
+def test_float32_products_follow_cudnns_switch():
+    call = partial(recurrent, "gru", torch.float32, 21, "time_major", ["state"])
+    assert forward_ptx(partial(exact, call)).count("mma.") == 3 * forward_ptx(call).count("mma.")

@@ -24,6 +24,7 @@ def _fill(OUT, ABSENT, MORE, count: tl.int64, value: tl.float64, B: tl.constexpr
 
 
 def launch_twice(library):
+    from triton import knobs
     from triton.backends.nvidia.driver import CudaDriver
     from triton.runtime import driver
 
@@ -41,6 +42,11 @@ def launch_twice(library):
         assert seen[:6] == [number, 3, 1, 64, 100 * number, 1]
         assert seen[6:] == [out.data_ptr(), more.data_ptr(), 2**40 * number, bits]
     assert len(_fill.compiled) == 1
+
+    profiled = []
+    knobs.runtime.launch_enter_hook.add(lambda metadata: profiled.append(metadata.get()["name"]))
+    _fill((1,), *args, warps=2, cooperative=True)
+    assert profiled == ["_fill"]
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the launcher")

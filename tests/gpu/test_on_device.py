@@ -14,7 +14,7 @@ from padless.ops.recurrent import CELLS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:padless is using")]
 
-# A lone member, a team with its weights on chip, and on most cards one that streams them.
+# A team of one, a team with its weights on chip, and on most cards one that streams them.
 SIZES = [50, 256, 1100]
 
 
@@ -115,7 +115,7 @@ def test_nothing_waits_for_the_device():
         step()
         step.module(padded, lengths=step.lengths)
 
-    for _ in range(2):  # the second time, even page-locked memory is at hand
+    for _ in range(2):  # the second time, even page-locked memory is allocated
         work()
         torch.cuda.synchronize()
     with device_kept_busy():

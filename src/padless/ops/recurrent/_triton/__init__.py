@@ -152,7 +152,7 @@ def _read(layer: Layer) -> tuple[Tensor, tuple[Weights, Weights], list[Any], int
             weights = map_weights(Tensor.contiguous, weights)
             break
     stride = layer.batch if layer.layout == "time_major" else 1
-    return x, (weights[0], weights[-1]), optional, x.numel() // x.shape[-1], stride
+    return x, (weights[0], weights[-1]), optional, math.prod(x.shape[:-1]), stride
 
 
 def _dense(*tensors: Tensor | None) -> list[Any]:

@@ -56,6 +56,9 @@ def forward_loop(
     RESET: tl.constexpr,
     S: tl.constexpr,
 ):
+    # The gates whose recurrent product takes h itself.
+    FIRST: tl.constexpr = S.cell.summed_gates if S.cell.reset_before else S.cell.gates
+    SAVED: tl.constexpr = S.cell.saved_gates * S.hidden
     reverse = tl.program_id(1) if S.directions == 2 else 0
     increment = 1 - 2 * reverse
     unit = own_units(S)[None, :]
@@ -68,15 +71,14 @@ def forward_loop(
 
     for wave in range(waves):
         number, start, length = take_tile(SCHEDULE, wave, batch, S.tile)
+        rows = (SCHEDULE, start, batch, stride)
         own, present = (reverse * batch + number) * S.hidden + unit, (number >= 0) & owned
         h, c = _given(H_INITIAL, own, present, S), _given(C_INITIAL, own, present, S)
         mask = 1.0 if MASKS is None else load(MASKS + own, present)
         longest = tl.max(length)
         origin = reverse * (longest - 1)
         if RESETS is not None:
-            reset = _is_reset(
-                RESETS, SCHEDULE, origin, reverse, start, length, batch, stride, PACKED
-            )
+            reset = _is_reset(RESETS, rows, origin, reverse, length, PACKED)
             h, c = tl.where(reset, 0.0, h), tl.where(reset, 0.0, c)
         sent, local = send_state(team, sent, h * mask, S)
 
@@ -84,18 +86,11 @@ def forward_loop(
         for step in tl.range(longest, num_stages=1 if S.exchanges else S.stages):
             t = origin + increment * step
             live = (t < length) & owned
-            token = (
-                start + step_offset(SCHEDULE, t, batch, stride, PACKED)
-            ) * S.directions + reverse
-            x = _load_slots(
-                GATES + token * (S.cell.saved_gates * S.hidden) + unit, live, S.cell.gates, S
-            )
+            token = _row(rows, t, PACKED) * S.directions + reverse
+            x = _load_slots(GATES + token * SAVED + unit, live, S.cell.gates, S)
             if RESETS is not None:
-                reset = _is_reset(
-                    RESETS, SCHEDULE, t + increment, reverse, start, length, batch, stride, PACKED
-                )
+                reset = _is_reset(RESETS, rows, t + increment, reverse, length, PACKED)
 
-            FIRST: tl.constexpr = S.cell.summed_gates if S.cell.reset_before else S.cell.gates
             products = receive_products(team, sent, local, 0, FIRST, S)
             if S.cell.reset_before:
                 r = RESET(x[0] + products[0])
@@ -114,7 +109,7 @@ def forward_loop(
             if STATES is not None:
                 store(STATES + token * S.hidden + unit, state, live)
             if SAVE:
-                _store_slots(GATES + token * (S.cell.saved_gates * S.hidden) + unit, gates, live, S)
+                _store_slots(GATES + token * SAVED + unit, gates, live, S)
 
         wait(team, sent, S)
         store(H + own, h, present)
@@ -159,6 +154,7 @@ def backward_loop(
     RESET_BACKWARD: tl.constexpr,
     S: tl.constexpr,
 ):
+    SAVED: tl.constexpr = S.cell.saved_gates * S.hidden
     reverse = tl.program_id(1) if S.directions == 2 else 0
     increment = 1 - 2 * reverse
     unit = own_units(S)[None, :]
@@ -174,6 +170,7 @@ def backward_loop(
 
     for wave in range(waves):
         number, start, length = take_tile(SCHEDULE, wave, batch, S.tile)
+        rows = (SCHEDULE, start, batch, stride)
         own, present = (reverse * batch + number) * S.hidden + unit, (number >= 0) & owned
         h0, c0 = _given(H_INITIAL, own, present, S), _given(C_INITIAL, own, present, S)
         mask = 1.0 if MASKS is None else load(MASKS + own, present)
@@ -187,14 +184,9 @@ def backward_loop(
             t = origin - increment * step
             live = (t < length) & owned
             follows = live & _has_step(length, t - increment)
-            token = (
-                start + step_offset(SCHEDULE, t, batch, stride, PACKED)
-            ) * S.directions + reverse
-            last = start + step_offset(SCHEDULE, t - increment, batch, stride, PACKED)
-            last = last * S.directions + reverse
-            gates = _load_slots(
-                GATES + token * (S.cell.saved_gates * S.hidden) + unit, live, S.cell.saved_gates, S
-            )
+            token = _row(rows, t, PACKED) * S.directions + reverse
+            last = _row(rows, t - increment, PACKED) * S.directions + reverse
+            gates = _load_slots(GATES + token * SAVED + unit, live, S.cell.saved_gates, S)
             before = load(STATES + last * S.hidden + unit, follows)
             upstream = _given(OUTPUT_GRAD, token * S.hidden + unit, live, S)
             state = load(STATES + token * S.hidden + unit, live)
@@ -204,9 +196,7 @@ def backward_loop(
                 o = load(GATES + o_at + unit, follows)
             kept = live
             if RESETS is not None:
-                kept &= ~_is_reset(
-                    RESETS, SCHEDULE, t, reverse, start, length, batch, stride, PACKED
-                )
+                kept &= ~_is_reset(RESETS, rows, t, reverse, length, PACKED)
 
             dh += tl.where(passes, receive_gradient(team, sent, local, S) * mask, 0.0)
             before = tl.where(kept, tl.where(follows, before, c0 if S.cell.has_c else h0), 0.0)
@@ -291,9 +281,15 @@ def _vectors(TENSOR0, TENSOR1, reverse, unit, COUNT: tl.constexpr, S: tl.constex
 
 
 @triton.jit
-def _is_reset(RESETS, SCHEDULE, t, reverse, start, length, batch, stride, PACKED: tl.constexpr):
+def _row(rows, t, PACKED: tl.constexpr):
+    SCHEDULE, start, batch, stride = rows
+    return start + step_offset(SCHEDULE, t, batch, stride, PACKED)
+
+
+@triton.jit
+def _is_reset(RESETS, rows, t, reverse, length, PACKED: tl.constexpr):
     """Whether the state is zeroed before step `t`. In reverse, the flag is on the later token."""
-    row = start + step_offset(SCHEDULE, t + reverse, batch, stride, PACKED)
+    row = _row(rows, t + reverse, PACKED)
     return tl.load(RESETS + row, _has_step(length, t) & _has_step(length, t + reverse), 0) != 0
 
 
