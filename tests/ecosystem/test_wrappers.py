@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from wrapped import Block, Tagger, recipes
 
 import padless
 from padless import Ragged
@@ -65,3 +66,19 @@ def test_checkpointing_takes_and_returns_a_ragged():
         for output, _ in (lstm(batch), checkpoint(lstm, batch, use_reentrant=False))
     ]
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_the_recipe_for_reentrant_checkpointing():
+    found = []
+    for run in (Block.__call__, recipes()["checkpointed"]):
+        model = Tagger()
+        run(model.block, model.items(Ragged.from_list([[1, 2], [3]]))).values.sum().backward()
+        found.append([model.items.weight.grad, *(p.grad for p in model.block.parameters())])
+    torch.testing.assert_close(*found)
+
+
+def test_the_recipe_for_data_parallel():
+    ids, model = Ragged.from_list([[1, 2, 3], [], [4], [5]]), recipes()["Unpadded"](Tagger())
+    # What DataParallel does with two devices.
+    halves = map(model, ids.to_padded().chunk(2), ids.lengths.chunk(2))
+    torch.testing.assert_close(torch.cat(list(halves)), model.model(ids).to_padded())
