@@ -152,6 +152,7 @@ def optimizer_call(kind):
 def optimizer_calls():
     for kind in (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW):
         yield optimizer_call(kind)
+    yield optimizer_call(optim.Ftrl)
 
     def clip_grad_norm_(grad, max_norm, norm_type):
         parameter = torch.zeros_like(grad, requires_grad=True)
@@ -159,6 +160,14 @@ def optimizer_calls():
         return optim.clip_grad_norm_([parameter], max_norm, norm_type), parameter.grad
 
     yield clip_grad_norm_, {"grad": floats(5, 4), "max_norm": 1.0, "norm_type": 2.0}
+
+    def clip_grad_value_(grad, clip_value):
+        parameter = torch.zeros_like(grad, requires_grad=True)
+        parameter.grad = grad.detach().clone()
+        optim.clip_grad_value_([parameter], clip_value)
+        return parameter.grad
+
+    yield clip_grad_value_, {"grad": floats(5, 4), "clip_value": 0.5}
 
 
 def column_call(function, feature, **given):

@@ -14,15 +14,16 @@
 namespace padless {
 namespace {
 
-enum Kind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
+enum Kind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kFtrl };
 
 struct StepArgs {
   int kind;
   int64_t number;
   double lr, sign, decay, shrink, beta1, one_minus_beta1, beta2, one_minus_beta2, eps;
   bool nesterov;
+  double power, l1, l2, l2_shrinkage;
   PADLESS_FIELDS(kind, number, lr, sign, decay, shrink, beta1, one_minus_beta1, beta2,
-                 one_minus_beta2, eps, nesterov)
+                 one_minus_beta2, eps, nesterov, power, l1, l2, l2_shrinkage)
 };
 
 struct TargetArgs {
@@ -43,6 +44,23 @@ template <class V>
 PADLESS_INLINE V square_root(V v) {
   for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) v[i] = std::sqrt(v[i]);
   return v;
+}
+
+// x^power, for x >= 0 and power > 0.
+PADLESS_INLINE Floats power_of(Floats x, float power) {
+  // x = 2^e * m with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
+  const auto e = ((Vec<int32_t>)x - std::bit_cast<int32_t>(0.70710678f)) >> 23;
+  const Floats m = (Floats)((Words)x - ((Words)e << 23)), s = (m - 1) / (m + 1), s2 = s * s;
+  const Floats series = (((s2 * (2.f / 9) + 2.f / 7) * s2 + 2.f / 5) * s2 + 2.f / 3) * s2 + 2;
+  const Floats y = (__builtin_convertvector(e, Floats) * 0.693147181f + series * s) * power;
+  const Exponential result(clamp(y, -87, 88));
+  const Floats finite = y > 88 ? splat(INFINITY) : result.scale * result.rest + result.scale;
+  return (x > 0) & (x < INFINITY) ? finite : x;
+}
+
+PADLESS_INLINE Vec<double> power_of(Vec<double> x, double power) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::pow(x[i], power);
+  return x;
 }
 
 // Each of these rounds to one of the two nearest 16-bit floats, going up if `noise`, a fraction of
@@ -75,7 +93,7 @@ class Target {
     const auto& state = args.state;
     param_ = args.param.data<T>("the parameter", {rows, width});
     states_ = state.size();
-    const int fewest = step_.kind == kSgd ? 0 : step_.kind == kAdam ? 2 : 1;
+    const int fewest = step_.kind == kSgd ? 0 : step_.kind >= kAdam ? 2 : 1;
     if (states_ < fewest || states_ > 3) throw std::invalid_argument("the state is incomplete.");
     for (int s = 0; s < states_; ++s) {
       state_[s] = state[s].template data<W>("the state", {rows, by_row() ? 1 : width});
@@ -111,25 +129,39 @@ class Target {
       store(old, next, lanes);
       return next;
     };
-    // rule(row, grad) returns a function direction(g, at, lanes), which updates the state at one
-    // vector of the row and returns what `lr` multiplies.
+    // rule(row, grad) returns a function move(w, g, at, lanes), which updates the state at one
+    // vector of the row and returns the parameter's next value there.
     auto apply = [&](auto rule) {
       for (int64_t i = some.first; i < some.last; ++i, grads += stride) {
         if (i + kRowsAhead < some.count) prefetch(some.ids[i + kRowsAhead]);
         const int64_t row = some.ids[i], start = row * width;
         const uint32_t seed = sizeof(T) == 2 ? row_noise(some.keys[i]) : 0;
-        auto direction = rule(row, grads);
+        auto move = rule(row, grads);
         for_vectors<T>(begin, end, [=](int64_t c, auto lanes) __attribute__((always_inline)) {
           V old = load(param + start + c, lanes);
-          V next = old * shrink -
-                   direction(gradient(load(grads + c, lanes), old), start + c, lanes) * lr;
+          V next = move(old * shrink, gradient(load(grads + c, lanes), old), start + c, lanes);
           if constexpr (sizeof(T) == 2) next = round_stochastically(next, noise(seed, c), T{});
           store(param + start + c, next, lanes);
         });
       }
     };
     auto apply_elementwise = [&](auto direction) {
-      apply([=](int64_t, const G*) { return direction; });
+      apply([=](int64_t, const G*) {
+        return [=](V w, V g, int64_t at, auto lanes) { return w - direction(g, at, lanes) * lr; };
+      });
+    };
+    auto apply_ftrl = [&](auto raised) {
+      const W l1 = step_.l1, l2 = step_.l2, l2_shrinkage = step_.l2_shrinkage, rate = 1 / step_.lr;
+      apply([=](int64_t, const G*) {
+        return [=](V w, V g, int64_t at, auto lanes) __attribute__((always_inline)) {
+          const V before = raised(load(first + at, lanes));
+          const V after = raised(blend(first + at, 1, g * g, lanes));
+          const V z =
+              blend(second + at, 1, g + w * (l2_shrinkage - (after - before) * rate), lanes);
+          const V excess = (z < 0 ? splat(-l1) : splat(l1)) - z;
+          return (z < 0 ? -z : z) <= l1 ? V{} : excess / (after * rate + l2);
+        };
+      });
     };
 
     if (step_.kind == kSgd) {
@@ -152,6 +184,11 @@ class Target {
         }
         return mean / (square_root(square) + eps);
       });
+    } else if (step_.kind == kFtrl) {
+      const W power = step_.power;
+      if (step_.lr <= 0) return;  // the rule divides by it
+      if (power == 0.5) return apply_ftrl([](V x) { return square_root(x); });
+      apply_ftrl([=](V x) { return power == 0 ? splat(W(1)) : power_of(x, power); });
     } else {
       apply([&](int64_t row, const G* grad) {
         V squares{};
@@ -160,7 +197,7 @@ class Target {
           squares += g * g;
         });
         const W scale = 1 / (std::sqrt(first[row] += sum_lanes(squares) / width) + eps);
-        return [=](V g, int64_t, auto) { return g * scale; };
+        return [=](V w, V g, int64_t, auto) { return w - g * scale * lr; };
       });
     }
   }
@@ -236,11 +273,29 @@ void update(const std::string& op, const std::vector<UpdateArgs>& updates, int t
   tasks.run([&](int, size_t j, int64_t first, int64_t last) { jobs[j].run(first, last); });
 }
 
+// Has each lookup read its gradient from a tensor of its own, by giving it as its column the
+// distance from `grad` to that tensor.
+template <class T>
+void read_apart(CheckedCall<T>& call, const Array& grad, const std::vector<Array>& grads) {
+  call.width = call.widest;
+  const auto base = intptr_t(grad.data<T>("grad", {call.bags, call.width}));
+  for (size_t l = 0; l < call.lookups.size(); ++l) {
+    Lookup<T>& lookup = call.lookups[l];
+    const int64_t bags = grads.at(l).size(0);
+    if (bags > call.bags || lookup.start(bags) != lookup.count || lookup.has_argmax()) {
+      throw std::invalid_argument("a lookup does not fit its gradient.");
+    }
+    const auto own = intptr_t(grads[l].template data<T>("grad", {bags, call.width}));
+    lookup.column = (own - base) / intptr_t(sizeof(T));
+  }
+}
+
 // The backward pass of a lookup and the update of its tables, with no gradient in between.
-void update_tables(const CallArgs& args, Array grad, Array argmax,
+void update_tables(const CallArgs& args, Array grad, Array argmax, const std::vector<Array>& grads,
                    const std::vector<std::optional<TargetArgs>>& given, int threads) {
   with_float_type(grad, [&]<class T>(T) {
-    const CheckedCall<T> call = checked_call<T>(args, grad.size(0));
+    CheckedCall<T> call = checked_call<T>(args, grad.size(0));
+    if (!grads.empty()) read_apart(call, grad, grads);
     std::vector<std::optional<Target<T>>> targets;
     std::vector<bool> wanted;
     for (size_t t = 0; t < call.tables; ++t) {

@@ -172,6 +172,19 @@ def post_accumulate_hooks(tensor: Tensor) -> Iterable[Any]:
     return (tensor._post_accumulate_grad_hooks or {}).values()
 
 
+def remove_post_accumulate_hook(tensor: Tensor, hook: object) -> None:
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
+
+
+_global_step_hooks = _find("torch.optim.optimizer", "_global_optimizer_pre_hooks", True)
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(_global_step_hooks or getattr(optimizer, "_optimizer_step_pre_hooks", True))
+
+
 _active_ddp = _find("torch.nn.parallel", "DistributedDataParallel._get_active_ddp_module")
 
 
@@ -183,6 +196,8 @@ def ddp_parameters() -> Iterable[Tensor]:
 
 # Tensors.
 
+version = operator.attrgetter("_version")  # the count of writes in place
+no_subclass_functions = _find("torch._C", "DisableTorchFunctionSubclass")
 from_dlpack = _find("torch._C", "_from_dlpack", torch.utils.dlpack.from_dlpack)
 has_bfloat16_products = _find("torch.cpu", "_is_avx512_bf16_supported", lambda: False)
 _precision = _find("torch._C", "_get_fp32_precision_getter", False)

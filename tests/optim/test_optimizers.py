@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from padless import embedding, embedding_bag, optim
 from padless.ops.tables import initial_state, make_rule, update_rows
 from padless.ops.tables._update_reference import _round_stochastically
 
-ALL = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW]
+ALL = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW, optim.Ftrl]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
@@ -118,7 +119,7 @@ def test_rowwise_adagrad_keeps_the_mean_square_of_each_row(backend, sparse):
     assert_near(optimizer.state[table]["sum"], total)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sixteen_bit_rows_are_rounded_as_in_the_reference(backend, monkeypatch, name, dtype):
     rule = make_rule("test", name, lr=1e-3, weight_decay=0.1)
@@ -194,7 +195,7 @@ def test_a_large_gradient_can_be_accumulated_copied_and_cleared(backend, dtype):
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("kind", ALL[:-1])
 def test_weight_decay_reaches_dense_parameters_and_the_rows_used(backend, kind, in_backward):
     table, dense = five_rows(backend.device), five_rows(backend.device)
     groups = [{"params": [table], "step_in_backward": in_backward}, {"params": [dense]}]
@@ -337,6 +338,27 @@ def test_clipping_matches_torch_on_the_dense_gradients(backend, order, max_norm)
         assert_near(param.grad.to_dense(), twin.grad)
 
 
+@pytest.mark.parametrize("library", [optim, torch.nn.utils], ids=["ours", "torch"])
+@pytest.mark.parametrize("lookup", [embedding, functional.embedding])
+@pytest.mark.parametrize("ids", [[], [1, 3, 1, 1]], ids=str)
+def test_either_librarys_clipping_takes_the_sparse_gradients_of_our_optimizer(library, lookup, ids):
+    table, dense, ids = five_rows(), torch.ones(1, 1, requires_grad=True), torch.tensor(ids).long()
+    optimizer = optim.SGD([table, dense], lr=1)
+    counts = ids.bincount(minlength=5)[:, None].float()
+    for _ in range(2):
+        (lookup(ids, table, sparse=True).sum() + dense.sum()).backward()
+    assert library.clip_grad_norm_([table, dense], 100, torch.inf) == max(2 * counts.max(), 2)
+    library.clip_grad_value_([table, dense], 4)
+    expected = (2 * counts).clamp(max=4)
+    norm = library.clip_grad_norm_([table, dense], 1)
+    assert_near(norm, (expected.square().sum() + 4).sqrt())
+    for grad in (copy.deepcopy(table.grad), pickle.loads(pickle.dumps(table.grad))):
+        assert type(grad) is torch.Tensor
+        assert_near(grad.to_dense(), expected / norm)
+    optimizer.step()
+    assert_near(table, five_rows() - expected / norm)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "error", "message"),
     [
@@ -345,6 +367,8 @@ def test_clipping_matches_torch_on_the_dense_gradients(backend, order, max_norm)
         (optim.Adagrad, {"eps": torch.nan}, ValueError, "eps must be .* got nan"),
         (optim.Adam, {"betas": (0.9, 1.0)}, ValueError, "betas .* below 1, got 1.0"),
         (optim.Adam, {"betas": 0.9}, TypeError, "betas must be a pair of numbers, got 0.9"),
+        (optim.Ftrl, {"learning_rate_power": 1}, ValueError, "power must be at most 0.* got 1"),
+        (optim.Ftrl, {"beta": -1}, ValueError, "Ftrl: beta must be at least 0.* got -1"),
         (optim.AdamW, {"lr": "0.1"}, TypeError, "lr must be a number, got '0.1'"),
     ],
 )

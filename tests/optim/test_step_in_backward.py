@@ -1,4 +1,7 @@
 import copy
+import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import padless
-from padless import embedding_bag, embedding_bags, optim
+from padless import embedding, embedding_bag, embedding_bags, optim
+from padless.ops.tables import Handover
 
 START = [1, 10, 100, 1000, 10000]
 
@@ -88,12 +92,75 @@ def test_a_table_follows_its_last_living_optimizer():
     assert (table[1], table.grad.to_dense()[1]) == (8, 2)
 
 
-@pytest.mark.parametrize("other_use", [loss_of, torch.sum], ids=["looked up", "tied"])
-def test_a_table_used_twice_is_refused_before_any_update(backend, other_use):
+@pytest.mark.parametrize("end", ["release", "drop"])
+def test_an_optimizer_lets_go_of_its_tables_at_once(end):
+    table = five_rows()
+    optimizer = optim.SGD([table], lr=1, step_in_backward=True)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    loss_of(table).backward()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    gc.disable()
+    try:
+        if end == "release":
+            optimizer.release()
+            optimizer.load_state_dict(optimizer.state_dict())
+        else:
+            del optimizer, schedule
+        loss_of(table).backward()
+    finally:
+        gc.enable()
+    assert (table[1], table.grad.to_dense()[1]) == (9, 1)
+
+
+@pytest.mark.integration
+def test_the_first_optimizer_of_a_process_can_be_dropped_too():
+    code = """if True:
+        import gc, torch, padless
+        gc.disable()
+        table = torch.ones(2, 1, requires_grad=True)
+        padless.optim.SGD([table], step_in_backward=True)
+        padless.embedding(torch.tensor([1]), table, sparse=True).sum().backward()
+        assert table.grad is not None
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=240)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("mode", ["mean", "last", "max"])
+def test_a_history_and_a_target_share_a_table(backend, monkeypatch, mode, dtype):
+    torch.set_num_threads(3)
+    history = random_bags([3, 0, 50] * 30, 400, backend.device)
+    target = torch.randint(400, (90,), dtype=torch.int32, device=backend.device)
+    start = torch.randn(2, 400, 19, dtype=dtype, device=backend.device)
+    results = []
+    for in_backward in (False, True):
+        table, other = tables = [each.clone().requires_grad_() for each in start]
+        optimizer = optim.Adagrad(tables, 0.1, 0, 0.1, 1, step_in_backward=in_backward)
+        if in_backward and mode != "max":  # one kernel does it all
+            monkeypatch.delattr(Handover, "gradient")
+        for _ in range(2):
+            optimizer.zero_grad()
+            outs = [
+                embedding(target[:7], table, sparse=True, padding_idx=int(target[0])),
+                embedding(history, table, sparse=True).values,
+                embedding_bags([history] * 2, [other, table], mode, max_norm=3.0, sparse=True),
+                embedding(target[:0], table, sparse=True),
+                embedding(target, table, sparse=True),
+            ]
+            sum(out.sin().sum() for out in outs).backward()
+            assert (table.grad is None) == in_backward
+            optimizer.step()
+        results.append([*tables, optimizer.state[table]["sum"], optimizer.state[table]["step"]])
+    for ordinary, fused in zip(*results, strict=True):
+        assert_near(fused, ordinary)
+
+
+def test_a_tied_table_is_refused_before_any_update(backend):
     table, other = five_rows(backend.device), five_rows(backend.device)
     optimizer = optim.Adam([table, other], step_in_backward=True)
     with pytest.raises(RuntimeError, match="used twice in a step"):
-        (loss_of(other) + loss_of(table) + other_use(table)).backward()
+        (loss_of(other) + loss_of(table) + table.sum()).backward()
     assert table.flatten().tolist() == other.flatten().tolist() == START
     assert not optimizer.state
 
@@ -170,4 +237,7 @@ def test_distributed_data_parallel_is_refused(tmp_path, monkeypatch):
         optimizer.step()
         assert_near(model.module.weight[1], before[1] - 2)
     finally:
+        # If DDP outlives the group, it joins gloo's threads while it holds the GIL that they need.
+        model = None
+        gc.collect()
         distributed.destroy_process_group()

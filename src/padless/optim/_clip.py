@@ -1,11 +1,13 @@
+"""torch's clipping functions, for dense and sparse gradients together."""
+
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from padless._torch import sparse_rows
-from padless.ops.tables import sum_by_id
+from padless import _torch
 from padless.optim._in_backward import stepper_of
+from padless.optim._sparse import distinct_values
 
 
 @torch.no_grad()
@@ -27,37 +29,57 @@ def clip_grad_norm_(
         >>> clip_grad_norm_(table, 1.0).item()
         2.0
     """
-    for name, value in (("max_norm", max_norm), ("norm_type", norm_type)):
-        try:
-            float(value)  # as in torch, "inf" and a tensor of one element will do
-        except (TypeError, ValueError, RuntimeError):
-            raise TypeError(f"clip_grad_norm_: {name} must be a number, got {value!r}.") from None
-    if not max_norm >= 0:
-        raise ValueError(f"clip_grad_norm_: max_norm must be at least 0, got {max_norm!r}.")
-    params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
-    for param in params:
-        if (stepper := stepper_of(param)) and param in stepper.stepped:
-            stepper.refuse(
-                "clip_grad_norm_: clipping does not work with step_in_backward=True, because a "
-                f"table of shape {list(param.shape)} was updated before the norm could be known."
-            )
-    grads = [_elements(param, param.grad) for param in params if param.grad is not None]
-    grads = [grad for grad in grads if grad.numel()]
+    op = "clip_grad_norm_"
+    max_norm, norm_type = _limit(op, "max_norm", max_norm), _number(op, "norm_type", norm_type)
+    grads = _gradients(op, parameters)
     norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite, foreach)
     scale = (max_norm / (norm + 1e-6)).clamp(max=1)
     for device in {grad.device for grad in grads}:
-        torch._foreach_mul_([grad for grad in grads if grad.device == device], scale.to(device))
+        _torch.foreach_mul_([grad for grad in grads if grad.device == device], scale.to(device))
     return norm
 
 
-def _elements(param: Tensor, grad: Tensor) -> Tensor:
-    """A dense tensor that holds each element of a gradient once, and shares its memory."""
-    if not grad.is_sparse:
-        return grad
-    if grad.is_coalesced() or grad.sparse_dim() != 1 or grad._nnz() == 0:
-        grad = grad.coalesce()
-    else:
-        rows, sums = sum_by_id(grad._indices()[0], grad._values().reshape(grad._nnz(), -1))
-        grad = sparse_rows(rows, sums.to(grad.dtype).view(len(rows), *grad.shape[1:]), grad.shape)
-    param.grad = grad
-    return grad._values()
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """`torch.nn.utils.clip_grad_value_`, for dense and sparse gradients together.
+
+    A row that repeats in a sparse gradient is summed before it is clipped. `foreach` is ignored.
+
+    Example:
+        >>> table = torch.zeros(2, 1, requires_grad=True)
+        >>> torch.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
+        >>> clip_grad_value_(table, 1.5)
+        >>> table.grad.to_dense().tolist()
+        [[0.0], [1.5]]
+    """
+    limit = _limit("clip_grad_value_", "clip_value", clip_value)
+    grads = _gradients("clip_grad_value_", parameters)
+    for grad in filter(Tensor.is_complex, grads):
+        raise TypeError(f"clip_grad_value_: each gradient must be real, got {grad.dtype}.")
+    for grad in grads:
+        grad.clamp_(-limit, limit)
+
+
+def _number(op: str, name: str, value: float) -> float:
+    try:
+        return float(value)  # as in torch, "inf" and a tensor of one element will do
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}.") from None
+
+
+def _limit(op: str, name: str, value: float) -> float:
+    if not (limit := _number(op, name, value)) >= 0:
+        raise ValueError(f"{op}: {name} must be at least 0, got {value!r}.")
+    return limit
+
+
+def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Dense views of the gradients that are not empty."""
+    params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
+    for param in params:
+        if (stepper := stepper_of(param)) and stepper.is_updated(param):
+            stepper.refuse(op, "clipping", param)
+    grads = [distinct_values(param.grad) for param in params if param.grad is not None]
+    return [grad for grad in grads if grad.numel()]

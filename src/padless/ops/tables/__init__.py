@@ -16,7 +16,7 @@ from padless.ops.tables._arguments import (
     table_shape,
 )
 from padless.ops.tables._call import EACH, SQRTN, Lookup, LookupCall, Mode, result_shape
-from padless.ops.tables._handover import Handover, owners
+from padless.ops.tables._handover import Handover, joined, owners, refuse_second_use
 from padless.ops.tables._lookup import run
 from padless.ops.tables._reference import check_ids
 from padless.ops.tables._renormalize import renormalize_rows
@@ -34,7 +34,9 @@ from padless.ops.tables._rules import (
 )
 from padless.ops.tables._update import (
     apply_updates,
+    has_update_kernel,
     initial_state,
+    is_contiguous,
     mark_written,
     sum_by_id,
     update_rows,
@@ -59,7 +61,10 @@ __all__ = [
     "check_ids",
     "checked_ids",
     "flat_weights",
+    "has_update_kernel",
     "initial_state",
+    "is_contiguous",
+    "joined",
     "kernels_for",
     "make_rule",
     "mark_written",
@@ -67,6 +72,7 @@ __all__ = [
     "norm_limit",
     "owners",
     "padding_row",
+    "refuse_second_use",
     "renormalize_rows",
     "result_shape",
     "rules",

@@ -60,10 +60,18 @@ def sparse_gradients(
 
 
 def update_tables(
-    call: LookupCall, grad: Tensor, argmax: Tensor | None, targets: Sequence[Target | None]
+    call: LookupCall,
+    grad: Tensor,
+    argmax: Tensor | None,
+    targets: Sequence[Target | None],
+    grads: Sequence[Tensor] = (),
 ) -> None:
-    """Apply to each table's target what `sparse_gradients` would return, without storing it."""
-    native().update_tables(call, grad, argmax, targets, torch.get_num_threads())
+    """Apply to each table's target what `sparse_gradients` would return, without storing it.
+
+    With `grads`, the call has one table and no argmax, and each lookup has a gradient of its own.
+    `grad` is the longest of them. A lookup's bags beyond the end of its gradient are empty.
+    """
+    native().update_tables(call, grad, argmax, grads, targets, torch.get_num_threads())
 
 
 def sum_by_id(ids: Tensor, values: Tensor) -> Rows:

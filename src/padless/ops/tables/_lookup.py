@@ -20,7 +20,7 @@ def run(call: LookupCall) -> Tensor:
     """The differentiable `[B, width]` result of a call whose shapes and dtypes are checked."""
     first: Any = call.tables[0]
     if not tracing() and _handover.owners:
-        _handover.refuse_data_parallel(call)
+        _handover.check_use(call)
     if wants_reference(first):
         return _reference.lookup(call)
     return lookup(call).out
@@ -54,7 +54,7 @@ def _backward(given: BackwardPass) -> LookupCall:
     if node is None:
         call = _contiguous(call)
     elif _handover.owners:
-        tables = _handover.hand_over(call, grad, argmax, _inputs(node), list(tables))
+        tables = _handover.hand_over(call, grad, argmax, node, tables)
     tables, weights = gradients(
         call, grad, argmax, tables, [each.weights for each in wanted.lookups]
     )

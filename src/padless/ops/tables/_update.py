@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from padless._backend import backend_of
+from padless._core.late_errors import check_errors
 from padless.ops.tables import _reference, _update_reference
 from padless.ops.tables._route import kernels_for, wants_reference
 from padless.ops.tables._rules import (
+    FTRL,
     Rule,
     Target,
     Update,
@@ -35,7 +38,7 @@ def sum_by_id(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def initial_state(rule: Rule, table: Tensor) -> dict[str, Tensor]:
     """The rule's state before any step. Like the table, each tensor is indexed by row first."""
-    return {name: new_state(rule, table) for name in state_names(rule)}
+    return {name: new_state(rule, name, table) for name in state_names(rule)}
 
 
 def update_rows(
@@ -73,22 +76,41 @@ def update_rows(
     apply_updates("update_rows", [Update(target, rows, grad, keys)])
 
 
-def apply_updates(op: str, updates: Sequence[Update]) -> None:
-    """Apply many updates in one call to each device. A bad row stops all of its device's."""
+def apply_updates(op: str, updates: Sequence[Update], differentiable: bool = False) -> None:
+    """Apply many updates in one call to each device. A bad row stops all of its device's.
+
+    With `differentiable`, autograd records them.
+    """
     by_device: dict[torch.device, list[Update]] = {}
+    for update in updates:
+        by_device.setdefault(update.grad.device, []).append(update)
+    for batch in by_device.values():
+        first = batch[0].target
+        plain = all(_update_reference.is_plain(each.target.param) for each in batch)
+        if plain and not differentiable and has_update_kernel(first.step.kind, first.param):
+            _run_kernel(op, batch)
+        else:
+            check_errors()  # a GPU's kernel would refuse a step that follows a bad id
+            _update_reference.update(op, batch, differentiable)
+
+
+def has_update_kernel(kind: int, param: Tensor) -> bool:
+    return not wants_reference(param) and (kind != FTRL or backend_of(param) != "triton")
+
+
+def _run_kernel(op: str, updates: Sequence[Update]) -> None:
     copies: list[tuple[Tensor, Tensor]] = []
-    for target, rows, grad, keys, distinct in updates:
-        update = Update(
+    batch = [
+        Update(
             target if is_contiguous(target) else _contiguous_copy(target, copies),
             None if rows is None else rows.contiguous(),
             grad.contiguous(),
             None if keys is None else keys.contiguous(),
             distinct,
         )
-        by_device.setdefault(grad.device, []).append(update)
-    for batch in by_device.values():
-        first = batch[0].grad
-        (_update_reference if wants_reference(first) else kernels_for(first)).update(op, batch)
+        for target, rows, grad, keys, distinct in updates
+    ]
+    kernels_for(batch[0].grad).update(op, batch)
     for original, copy in copies:
         original.detach().copy_(copy)
     mark_written([update.target for update in updates])

@@ -1,15 +1,17 @@
 """The definition of the update rules, in plain PyTorch."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from padless._core.dtypes import wide_dtype
+from padless._core.dtypes import wide_dtype, widened
 from padless.ops.tables._reference import check_ids, sum_by_id
 from padless.ops.tables._rules import (
     ADAGRAD,
     ADAM,
+    FTRL,
     ROWWISE_ADAGRAD,
     NextStep,
     Step,
@@ -18,35 +20,69 @@ from padless.ops.tables._rules import (
 )
 
 
-def update(op: str, updates: Sequence[Update]) -> None:
+def update(op: str, updates: Sequence[Update], differentiable: bool = False) -> None:
     for each in updates:
         if each.rows is not None:
             check_ids(op, each.rows, each.target.rows)
-    for each in updates:
-        _update(each)
+    with torch.set_grad_enabled(differentiable):
+        for each in updates:
+            _update(each)
 
 
 def _update(update: Update) -> None:
+    """On a whole parameter this is elementwise, which is all that some tensor subclasses offer."""
     (step, param, state, count, width), rows, grad, keys, distinct = update
     if isinstance(step, NextStep):
         step = _take(step)
-    if param.numel() == 0:
+    if param.numel() == 0 or (step.kind == FTRL and step.lr <= 0):
         return
-    grad = grad.reshape(-1, width).to(wide_dtype(param.dtype))
-    if rows is not None and not distinct:
-        rows, grad = sum_by_id(rows, grad)
+    shape = param.shape[:1] if step.kind == ROWWISE_ADAGRAD else param.shape
+    tensors = [param, *(each if each.shape == shape else each.view(shape) for each in state)]
+    grad = widened(grad)
     if rows is None:
-        rows = torch.arange(count, device=param.device)
-    table, *state = (tensor.detach().view(count, -1) for tensor in (param, *state))
+        # Autograd may save these, and they are about to be overwritten.
+        old = [each.clone() if torch.is_grad_enabled() else each for each in tensors]
+    else:
+        if not distinct:
+            rows, grad = sum_by_id(rows, grad.reshape(-1, width))
+        old = [each[rows] for each in tensors]
+    grad = grad if grad.shape == old[0].shape else grad.reshape(old[0].shape)
 
-    old = table[rows].to(grad.dtype)
-    grad = step.sign * grad + step.decay * old if step.decay else step.sign * grad
-    direction, new_state = _direction(step, grad, [tensor[rows] for tensor in state])
-    new = step.shrink * old - step.lr * direction
-    if param.element_size() == 2:
-        new = _round_stochastically(new, rows if keys is None else keys, step.number, param.dtype)
-    for tensor, values in zip((table, *state), (new, *new_state), strict=True):
-        tensor[rows] = values.to(tensor.dtype)
+    new, *new_state = _next_values(step, step.sign * grad.to(wide_dtype(param.dtype)), *old)
+    if param.element_size() == 2 and is_plain(param) and not new.requires_grad:
+        if keys is None:
+            keys = torch.arange(count, device=param.device) if rows is None else rows
+        rounded = _round_stochastically(new.reshape(-1, width), keys, step.number, param.dtype)
+        new = rounded.view(new.shape)
+    for tensor, values in zip(tensors, (new, *new_state), strict=True):
+        if rows is None:
+            tensor.copy_(values)
+        else:
+            tensor[rows] = values.to(tensor.dtype)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its elements, as a kernel expects."""
+    overrides = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not overrides and tensor.layout == torch.strided
+
+
+def _next_values(step: Step, grad: Tensor, param: Tensor, *state: Tensor) -> list[Tensor]:
+    param = widened(param)
+    if isinstance(step.decay, Tensor) or step.decay:
+        grad = grad + step.decay * param
+    if step.kind == FTRL:
+        return _ftrl(step, grad, step.shrink * param, *state)
+    direction, new_state = _direction(step, grad, state)
+    return [step.shrink * param - step.lr * direction, *new_state]
+
+
+def _ftrl(step: Step, grad: Tensor, param: Tensor, total: Tensor, linear: Tensor) -> list[Tensor]:
+    new_total = total + grad.square()
+    before, after = total**step.power, new_total**step.power
+    linear = linear + (grad + step.l2_shrinkage * param - (after - before) / step.lr * param)
+    solution = (linear.sign() * step.l1 - linear) / (after / step.lr + step.l2)
+    return [torch.where(linear.abs() <= step.l1, 0, solution), new_total, linear]
 
 
 def _take(step: NextStep) -> Step:
@@ -58,11 +94,14 @@ def _take(step: NextStep) -> Step:
     return make_step(rule, number, step.sparse)
 
 
-def _direction(step: Step, grad: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    if step.kind in (ADAGRAD, ROWWISE_ADAGRAD):
-        squares = grad.square()
-        total = state[0] + (squares if step.kind == ADAGRAD else squares.mean(1, keepdim=True))
+def _direction(step: Step, grad: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    if step.kind == ADAGRAD:
+        total = state[0] + grad.square()
         return grad / (total.sqrt() + step.eps), [total]
+    if step.kind == ROWWISE_ADAGRAD:
+        rows = grad.reshape(state[0].numel(), math.prod(grad.shape[1:]))
+        total = state[0] + rows.square().mean(1).view_as(state[0])
+        return (rows / (total.sqrt() + step.eps).view(-1, 1)).view_as(grad), [total]
     if not state:
         return grad, []
     first = step.beta1 * state[0] + step.one_minus_beta1 * grad

@@ -73,10 +73,18 @@ def sparse_gradients(
 
 
 def update_tables(
-    call: LookupCall, grad: Tensor, argmax: Tensor | None, targets: Sequence[Target | None]
+    call: LookupCall,
+    grad: Tensor,
+    argmax: Tensor | None,
+    targets: Sequence[Target | None],
+    grads: Sequence[Tensor] = (),
 ) -> None:
+    tables = _specs_by_table(call, grad)
+    for at, own in enumerate(grads):
+        distance = (own.data_ptr() - grad.data_ptr()) // grad.element_size()
+        tables[0][at] = tables[0][at]._replace(column=distance)
     by_rule: dict[tuple[int, int], list[tuple[Target, list[Spec]]]] = {}
-    for target, specs in zip(targets, _specs_by_table(call, grad), strict=True):
+    for target, specs in zip(targets, tables, strict=True):
         if target is None:
             continue
         now = (target.rows, target.width, target.param.dtype, target.param.device)
