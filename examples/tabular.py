@@ -84,7 +84,8 @@ def check(path: str | Path, text: pd.Series, bad: pd.Series, message: str) -> No
     """Raise for the first record where `bad` holds. `{}` in `message` stands for its `text`."""
     if bad.any():
         at = bad.idxmax()
-        raise ValueError(f"{path}, {text.index.name} {at}: {message.format(repr(text[at]))}.")
+        found = text[bad].iloc[0]  # a line may hold several records
+        raise ValueError(f"{path}, {text.index.name} {at}: {message.format(repr(found))}.")
 
 
 def ids(text: pd.Series) -> pd.Series:
