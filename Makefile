@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-integration test-triton test-sanitized test-install lint docs bench
+.PHONY: demo test test-integration test-torch test-triton test-sanitized test-install lint docs bench
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -15,6 +15,11 @@ test: .venv/test.installed
 # The slow tests: under other libraries, through Inductor, or in several processes.
 test-integration: .venv/integration.installed
 	$(BIN)/python -m pytest --quiet --numprocesses 2 -m integration $(ARGS)
+
+# The tests of the ops, layers and optimizers, on the back end that serves other devices.
+test-torch: .venv/test.installed
+	PADLESS_BACKEND=torch $(BIN)/python -m pytest --quiet --numprocesses 2 -m "not integration" \
+		tests/ops tests/nn tests/optim tests/ragged/test_along_rows.py $(ARGS)
 
 # The tests that take a back end, on the GPU kernels, through Triton's interpreter.
 test-triton: .venv/test.installed
@@ -30,7 +35,7 @@ test-install: .venv/test.installed
 BUILD ?= baseline
 SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_embedding.py \
 	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
-	tests/columns/test_recordings.py tests/distributed/test_tables.py
+	tests/ragged/test_along_rows.py tests/columns/test_recordings.py tests/distributed/test_tables.py
 test-sanitized: .venv/test.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja --log-level WARNING \
 		-DCMAKE_BUILD_TYPE=None -DPADLESS_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \

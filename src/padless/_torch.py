@@ -259,3 +259,19 @@ def group_timeout(group: Any) -> timedelta:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return torch.distributed.constants.default_pg_timeout
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's children by name, as the dict that gives their order."""
+    try:
+        return module._modules
+    except AttributeError:
+        return dict(module.named_children())
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's buffers by name, as the dict that loaders assign to."""
+    try:
+        return module._buffers
+    except AttributeError:
+        return dict(module.named_buffers(recurse=False))

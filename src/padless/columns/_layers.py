@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from padless import _torch
 from padless.columns import _saving
 from padless.columns._arguments import WrongTypeError
 from padless.columns._base import (
@@ -53,7 +54,7 @@ class FeatureLayer(nn.Module):
         self.name = name
         self._keep_order = bool(keep_order)
         self._encoder = Encoder([])
-        self._buffers[_saving.KEY] = None  # see `_finish_loading`
+        _torch.own_buffers(self)[_saving.KEY] = None  # see `_finish_loading`
         self._non_persistent_buffers_set.add(_saving.KEY)
         columns = self._checked(feature_columns)
         self.state = State(torch.empty(0, device=device, dtype=dtype), trainable)
@@ -187,9 +188,9 @@ class FeatureLayer(nn.Module):
         accelerate assigns to `_buffers`. The buffer is None otherwise, so that nothing broadcasts,
         averages or empties it.
         """
-        written = self._buffers.get(_saving.KEY)
+        written = _torch.own_buffers(self).get(_saving.KEY)
         if written is None and self._exposed is not None:
-            written = self._buffers[_saving.KEY] = self._exposed.take_written()
+            written = _torch.own_buffers(self)[_saving.KEY] = self._exposed.take_written()
         if written is not None:  # if they are refused they stay, and every call raises
             self.set_extra_state(written)
 
@@ -202,7 +203,7 @@ class FeatureLayer(nn.Module):
             self._arrange(columns)
         elif self._exposed is not None and state is not self._exposed.tensor:
             self._exposed.take_written()  # an earlier load, which this one replaces
-        self._buffers[_saving.KEY] = None
+        _torch.own_buffers(self)[_saving.KEY] = None
         ours = {column.name for column in columns}
         return sorted(ours - set(saved.columns)), [n for n in saved.columns if n not in ours]
 
@@ -219,7 +220,7 @@ class FeatureLayer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._buffers.setdefault(_saving.KEY, None)  # which 0.1.0 did not have
+        _torch.own_buffers(self).setdefault(_saving.KEY, None)  # which 0.1.0 did not have
         self._non_persistent_buffers_set.add(_saving.KEY)
 
     def _load_from_state_dict(

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from padless import _torch
 from padless._core.initializers import initialize
 from padless.columns._base import FeatureColumn
 
@@ -71,7 +72,7 @@ class State(nn.Module):
         """
         op, shape = f"column {column.name!r}", tuple(shape)
         scope = self._scope_to_fill(column)
-        variable = scope._parameters.get(_attribute(name))
+        variable = _torch.own_parameters(scope).get(_attribute(name))
         if variable is None and isinstance(initializer, nn.Parameter):
             variable = initializer
         if variable is None:
@@ -99,11 +100,13 @@ class State(nn.Module):
 
     def has_resource(self, column: FeatureColumn, name: str) -> bool:
         """Whether `column`, or one that shares its `state_name`, has created `name`."""
-        return hasattr(self._modules.get(_attribute(column.state_name)), _attribute(name))
+        return hasattr(
+            _torch.own_modules(self).get(_attribute(column.state_name)), _attribute(name)
+        )
 
     def get_resource(self, column: FeatureColumn, name: str) -> Any:
         """The object that `column` added under `name`."""
-        scope = self._modules.get(_attribute(column.state_name))
+        scope = _torch.own_modules(self).get(_attribute(column.state_name))
         resource = getattr(scope, _attribute(name), scope)
         if resource is scope:
             raise KeyError(
@@ -135,8 +138,8 @@ class State(nn.Module):
         self._building = None
         # The order of the parameters is that of an optimizer's saved state, so it must not depend
         # on which columns were replaced.
-        for key in sorted(self._modules):
-            self._modules[key] = self._modules.pop(key)
+        for key in sorted(_torch.own_modules(self)):
+            _torch.own_modules(self)[key] = _torch.own_modules(self).pop(key)
 
     def _follow(self, swapped: dict[int, FeatureColumn]) -> None:
         """Hand each column's state to its copy. `swapped` has the copies by the originals' `id`."""
@@ -149,10 +152,10 @@ class State(nn.Module):
         creators, old = self._building
         creators.append(column)
         key = _attribute(column.state_name)
-        if key not in self._modules:
+        if key not in _torch.own_modules(self):
             earlier = [] if old is None else old._creators.values()
             if old is not None and any(column is other for group in earlier for other in group):
-                self.add_module(key, old._modules[key])
+                self.add_module(key, _torch.own_modules(old)[key])
             else:
                 self.add_module(key, Scope().train(self.training))
         return self.get_submodule(key)

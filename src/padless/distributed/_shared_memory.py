@@ -40,7 +40,7 @@ class SharedMemory:
 
     def __init__(self, rank: int, timeout: float) -> None:
         self._rank, self._timeout, self._descriptors = rank, timeout, ExitStack()
-        self._buffers: list[list[SharedBuffer]] = []  # by rank
+        self._by_rank: list[list[SharedBuffer]] = []
         self._readers: dict[int, int] = {}  # the rank that each descriptor comes from
         self._writers: dict[int, int] = {}  # the descriptor for each rank
         self._current = 0
@@ -61,7 +61,7 @@ class SharedMemory:
         return self.buffer_of(self._rank)
 
     def buffer_of(self, rank: int) -> SharedBuffer:
-        return self._buffers[rank][self._current]
+        return self._by_rank[rank][self._current]
 
     def exchange_headers(self, headers: Sequence[bytes]) -> list[bytes]:
         """Send each rank its header, which a pipe passes whole, and wait for theirs."""
@@ -84,7 +84,7 @@ class SharedMemory:
         return received
 
     def close(self) -> None:
-        self._buffers, self._readers, self._writers = [], {}, {}
+        self._by_rank, self._readers, self._writers = [], {}, {}
         self._descriptors.close()
 
     def __del__(self) -> None:
@@ -106,7 +106,7 @@ class SharedMemory:
         paths = [f"/proc/{process:d}/fd/{descriptor:d}" for descriptor in files]
         if not all(os.readlink(path).startswith(f"/memfd:{name}") for path in paths):
             return False
-        self._buffers.append([SharedBuffer(self._keep(os.open(p, os.O_RDWR))) for p in paths])
+        self._by_rank.append([SharedBuffer(self._keep(os.open(p, os.O_RDWR))) for p in paths])
         if rank != self._rank:
             path = f"/proc/{process:d}/fd/{pipes[self._rank]:d}"
             self._writers[rank] = self._keep(os.open(path, os.O_WRONLY))

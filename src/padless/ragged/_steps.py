@@ -103,6 +103,7 @@ class Steps:
             raise TypeError(f"{op}: the values must be floating point, got {self.dtype}.")
         if not training or p == 0:
             return self
+        self._rechecked(op)
         ones = self.flat_values.new_ones([1 if size is None else size for size in self.shape])
         masks = torch.nn.functional.dropout(ones, p)
         return torch.where(masks == 0, 0, self * masks)  # type: ignore[return-value]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless import _torch
 from padless._core.initializers import initialize
 from padless.compat.paddle._arguments import table_dtype, table_size
 
@@ -62,11 +63,13 @@ class Scope(nn.Module):
     """
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self._parameters
+        return _key(name) in _torch.own_parameters(self)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self:
-            raise KeyError(f"Scope: no table is named {name!r}; it has {list(self._parameters)}.")
+            raise KeyError(
+                f"Scope: no table is named {name!r}; it has {list(_torch.own_parameters(self))}."
+            )
         return getattr(self, _key(name))
 
     def create_parameter(

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from padless import _torch
 from padless._core.checks import check_choice, check_same_device
 from padless.compat.tensorflow import _arguments
 from padless.compat.tensorflow._arguments import Array
@@ -103,7 +104,7 @@ def _read_ragged(ids: Ragged, weights: Any, table: Tensor) -> tuple[Ragged, Tens
 
 def _read_coo(ids: Tensor, weights: Any, table: Tensor) -> tuple[Ragged, Tensor | None]:
     # Coalescing would add up ids that share an index, so the entries are put in order here.
-    indices, values = ids._indices(), _flat_ids(ids._values(), table)
+    indices, values = _torch.sparse_indices(ids), _flat_ids(_torch.sparse_values(ids), table)
     if (
         ids.dim() == 0
         or ((indices < 0) | (indices >= indices.new_tensor(ids.shape)[:, None])).any()
@@ -124,8 +125,8 @@ def _read_coo(ids: Tensor, weights: Any, table: Tensor) -> tuple[Ragged, Tensor 
     if weights.shape != ids.shape or not torch.equal(weights.indices(), indices[:, order]):
         raise ValueError(
             f"{_OP}: sparse_weights must have the shape and the indices of sparse_ids, none twice. "
-            f"It has {weights._nnz()} distinct entries in {list(weights.shape)}, and sparse_ids "
-            f"has {ids._nnz()} in {list(ids.shape)}."
+            f"It has {_torch.sparse_count(weights)} distinct entries in {list(weights.shape)}, "
+            f"and sparse_ids has {_torch.sparse_count(ids)} in {list(ids.shape)}."
         )
     return bags, _checked_weights(weights.values(), values, table)
 
