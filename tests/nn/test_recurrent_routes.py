@@ -75,7 +75,7 @@ def test_inference_off_the_shortcut_saves_nothing_either(kernel_calls):
 
 def test_the_shortcut_hides_no_fault_of_its_own(monkeypatch):
     monkeypatch.delenv("PADLESS_BACKEND", raising=False)
-    monkeypatch.setattr("padless.nn._recurrent_base.Weights", lambda *weights: weights)
+    monkeypatch.setattr("padless.nn._recurrent_base.Weights", lambda *weights: weights[:4])
     with torch.no_grad(), pytest.raises(TypeError, match="recurrent_forward"):
         padless.nn.GRU(3, 4)(torch.randn(5, 2, 3))
 

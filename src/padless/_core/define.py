@@ -104,8 +104,8 @@ class Op(Generic[P, R]):
         self._name, self._flops = name, flops
         parameters = inspect.signature(function).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._parameters = Fields(_as_tuple, hints, defaults)
-        self._arguments = _with_trailing_defaults(self._parameters.arguments)
+        self._signature = Fields(_as_tuple, hints, defaults)
+        self._arguments = _with_trailing_defaults(self._signature.arguments)
         self._result = Fields.of(returns) if is_record(returns) else None
 
         declared = ", ".join(_declaration(argument, mutates) for argument in self._arguments)
@@ -119,7 +119,7 @@ class Op(Generic[P, R]):
         translate = onnx or (lambda *_: refuse("padless", f"the op {name}"))
         decompose_on_export(f"padless::{name}", self._on_flat(translate))
         if backward is not None:
-            (self.fields,) = self._parameters.nodes
+            (self.fields,) = self._signature.nodes
             names = self.fields.make._fields
             self._flag_at = names.index("for_backward") if "for_backward" in names else None
             self.registered.register_autograd(self._traced_backward, setup_context=self._set_up)
@@ -141,7 +141,7 @@ class Op(Generic[P, R]):
 
     def flatten(self, *args: Any) -> list[Any]:
         """The arguments as `registered` takes them."""
-        return self._parameters.flatten(args)
+        return self._signature.flatten(args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
         if self._flops is not None and not tracing():
@@ -149,7 +149,7 @@ class Op(Generic[P, R]):
                 formulas[getattr(torch.ops.padless, self._name)] = lambda *_, **__: self._flops(
                     *args
                 )
-        return self._unflatten_result(self.registered(*self._parameters.flatten(args)))
+        return self._unflatten_result(self.registered(*self._signature.flatten(args)))
 
     def _record(self, call: Any, rest: list[Any], tensors: list[Any]) -> Any:
         if (at := self._flag_at) is not None:
@@ -177,7 +177,7 @@ class Op(Generic[P, R]):
         return None, *self._gradients(ctx, upstream, ctx.needs_input_grad[1:], ctx)
 
     def _set_up(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        (call,), tensors = self._parameters.unflatten(iter(inputs)), list[Any]()
+        (call,), tensors = self._signature.unflatten(iter(inputs)), list[Any]()
         rest = self.fields.split(call, tensors)
         self._keep(ctx, call, self._unflatten_result(output), rest, tensors)
         ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
@@ -263,14 +263,14 @@ class Op(Generic[P, R]):
         return self._result.unflatten(iter(output if len(self._result.nodes) > 1 else [output]))
 
     def _on_contiguous(self, *args: Any) -> Any:
-        return self._function(*self._parameters.map(Tensor.contiguous, args))
+        return self._function(*self._signature.map(Tensor.contiguous, args))
 
     def _on_flat(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with the arguments and the results of the schema."""
 
         def on_flat(*given: Any, **named: Any) -> Any:
             rest = [named.get(each.name, each.default) for each in self._arguments[len(given) :]]
-            result = function(*self._parameters.unflatten(iter([*given, *rest])))
+            result = function(*self._signature.unflatten(iter([*given, *rest])))
             if self._result is None:
                 return result
             return tuple(result) if len(result) > 1 else result[0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from padless import _torch
-from padless._backend import CPU_BUILDS, backend_of
+from padless._backend import CPU_BUILDS, backend_for, backend_of
 from padless._core.late_errors import raise_deferred
 from padless._core.onnx import exporting
 
@@ -28,7 +28,7 @@ def route_for(tensor: Tensor, has_triton: bool = True) -> Route:
     """The route for an op on `tensor`. An op may narrow it to `"torch"` for reasons of its own."""
     if _torch.transformed():
         return "reference"
-    route = _ROUTES[backend_of(tensor)]
+    route = _ROUTES[backend_for("cpu") if tensor.is_cpu else backend_of(tensor)]
     # An export to ONNX needs the registered op, and never runs it.
     if (route == "triton" and not has_triton) or (route == "reference" and exporting()):
         return "torch"

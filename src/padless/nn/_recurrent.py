@@ -1,5 +1,6 @@
 """LSTM and GRU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from padless.nn._recurrent_base import (
     check_lstm_options,
     read_state,
     unchecked_state,
+    weight_reader,
 )
 from padless.nn._sequence_input import like_input, read_input, read_resets
 from padless.ops.recurrent import (
@@ -80,9 +82,14 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         directions, has_c = 2 if self.bidirectional else 1, CELLS[cell].has_c
         if (state := unchecked_state(hx, has_c, (layers * directions, batch, hidden))) is None:
             return None
-        stack = []
-        for names in _suffixes(layers, directions):
-            stack.append([self._weights(suffix, False, True) for suffix in names])
+        own, stack = _torch.own_parameters(self), []
+        try:
+            for readers in _readers(layers, directions, self.bias, self.peephole):
+                stack.append([read(own) for read in readers])
+        except KeyError:
+            return None
+        h0, c0 = state
+        clip, forget = self.cell_clip or 0.0, self.forget_bias
         layer = Layer(
             cell,
             x,
@@ -90,11 +97,11 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             layout,
             batch,
             hidden,
-            index=index,
-            h0=state[0],
-            c0=state[1],  # type: ignore[arg-type]
-            cell_clip=self.cell_clip or 0.0,
-            forget_bias=self.forget_bias,
+            index,
+            h0,
+            c0,
+            cell_clip=clip,
+            forget_bias=forget,
         )
         if (result := serve(layer, stack[1:])) is None:
             return None
@@ -309,6 +316,10 @@ class GRU(_Recurrent):
 
 def _suffixes(layers: int, directions: int) -> list[list[str]]:
     """How the names of each layer's weights end, in each direction."""
-    if layers == 1:
-        return [["_l0", "_l0_reverse"][:directions]]
     return [[f"_l{depth}", f"_l{depth}_reverse"][:directions] for depth in range(layers)]
+
+
+@functools.cache
+def _readers(layers: int, directions: int, bias: bool, peephole: bool) -> list[list[Any]]:
+    suffixes = _suffixes(layers, directions)
+    return [[weight_reader(suffix, bias, peephole) for suffix in each] for each in suffixes]

@@ -1,7 +1,9 @@
 """What the recurrent layers and cells share: their options, their weights and their checks."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -21,7 +23,6 @@ TORCH_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeErro
 
 _NAMES = Weights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")  # type: ignore[arg-type]
 _OPTIONS = ("peephole", "cell_clip", "forget_bias", "reset_after", "recurrent_dropout")
-_COMPUTED: Any = object()
 _PLAIN = {nn.Parameter, Tensor, type(None)}
 
 
@@ -56,24 +57,13 @@ class RecurrentModule(Module):
         weight = like.new_empty(3, self.hidden_size).uniform_(-bound, bound)
         self.register_parameter(f"weight_peephole{suffix}", nn.Parameter(weight))
 
-    def _weight(self, name: str, missing: object) -> Any:
-        own = _torch.own_parameters(self)
-        return own[name] if name in own else getattr(self, name)
-
-    def _weights(self, suffix: str, projected: bool = False, stored: bool = False) -> Weights:
-        """They are looked up on each call, as weight norm and parametrizations replace them.
-
-        With `stored`, one that would have to be computed is `_COMPUTED`, which no kernel takes.
-        """
-        weight, bias = _torch.own_parameters(self).get if stored else self._weight, self.bias
-        return Weights(
-            weight("weight_ih" + suffix, _COMPUTED),
-            weight("weight_hh" + suffix, _COMPUTED),
-            weight("bias_ih" + suffix, _COMPUTED) if bias else None,
-            weight("bias_hh" + suffix, _COMPUTED) if bias else None,
-            weight("weight_hr" + suffix, _COMPUTED) if projected else None,
-            weight("weight_peephole" + suffix, _COMPUTED) if self.peephole else None,
+    def _weights(self, suffix: str, projected: bool = False) -> Weights:
+        """They are looked up on each call, as weight norm and parametrizations replace them."""
+        own, names = (
+            _torch.own_parameters(self),
+            _names(suffix, self.bias, projected, self.peephole),
         )
+        return Weights(*[n and (own[n] if n in own else getattr(self, n)) for n in names])
 
     def _check_weights(self, op: str, layer: Layer, w: Weights, suffix: str, inputs: int) -> None:
         hidden, width = layer.hidden, layer.proj_size or layer.hidden
@@ -86,6 +76,22 @@ class RecurrentModule(Module):
         for name, weight, shape in zip(_NAMES, w, shapes, strict=True):
             if shape is not None and not _is_like(weight, shape, dtype, device):
                 _check_companion(op, f"{name}{suffix}", weight, shape, x)
+
+
+def _names(suffix: str, bias: bool, projected: bool, peephole: bool) -> list[Any]:
+    """For each field of `Weights`, its parameter's name, or None."""
+    present = Weights(True, True, bias, bias, projected, peephole)  # type: ignore[arg-type]
+    return [f"{name}{suffix}" if has else None for name, has in zip(_NAMES, present, strict=True)]
+
+
+@functools.cache
+def weight_reader(suffix: str, bias: bool, peephole: bool) -> Callable[[Any], Weights]:
+    """`_weights` for `serve`, from a module's own parameters. A computed one is a KeyError."""
+    names = _names(suffix, bias, False, peephole)
+    if peephole:
+        return lambda own: Weights(*[name and own[name] for name in names])
+    read = operator.itemgetter(*filter(None, names))
+    return lambda own: Weights(*read(own))
 
 
 def check_lstm_options(op: str, cell_clip: float | None, forget_bias: float) -> None:

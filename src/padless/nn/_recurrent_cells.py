@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless import _torch
 from padless._core.checks import check_floats
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
@@ -14,6 +15,7 @@ from padless.nn._recurrent_base import (
     check_lstm_options,
     read_state,
     unchecked_state,
+    weight_reader,
 )
 from padless.ops.recurrent import CELLS, Layer, Result, Weights, choose_shortcut, run_layer, serve
 
@@ -56,7 +58,11 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
         # The kernel counts a state's elements, so needs no dimension for the direction.
         if (state := unchecked_state(hx, has_c, (batch, hidden))) is None:
             return None
-        layer = self._layer(cell, x.unsqueeze(0), batch, self._weights("", False, True), *state)
+        try:
+            weights = weight_reader("", self.bias, self.peephole)(_torch.own_parameters(self))
+        except KeyError:
+            return None
+        layer = self._layer(cell, x[None], batch, weights, *state)
         h, c = x.new_empty(batch, hidden), x.new_empty(batch, hidden) if has_c else None
         # The one step's output is the final h.
         if serve(layer, (), Result(h, h, c)) is None:

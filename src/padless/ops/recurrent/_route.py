@@ -35,11 +35,13 @@ def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route 
     """
     if torch.compiler.is_compiling():
         return None
-    if type(x) is not Tensor or x.is_complex() or torch_names.jit_tracing():
+    dtype = x.dtype
+    if type(x) is not Tensor or dtype.is_complex or torch_names.jit_tracing():
         return "torch"
-    route = _route_by_dtype(cell, x, proj_size)
+    usual = dtype is torch.float32 and not proj_size
+    route = route_for(x) if usual else _route_by_dtype(cell, x, proj_size)
     if route == "cpu":
-        return route if x.dtype is torch.float32 and is_plain_inference() else None
+        return route if usual and is_plain_inference() else None
     if route == "torch" or (route == "triton" and dense and not is_forced("triton")):
         return "torch"
     return None
