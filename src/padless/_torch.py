@@ -156,6 +156,7 @@ def register_pytree(kind: type, name: str, fields: tuple[str, ...], build: Any) 
 
 queue_callback = _find("torch.autograd", "Variable._execution_engine.queue_callback")
 current_graph_task = _find("torch._C", "_current_graph_task_id")
+current_node = _find("torch._C", "_current_autograd_node")
 will_execute_node = _find("torch._C", "_will_engine_execute_node")
 
 
@@ -199,6 +200,8 @@ def ddp_parameters() -> Iterable[Tensor]:
 version = operator.attrgetter("_version")  # the count of writes in place
 no_subclass_functions = _find("torch._C", "DisableTorchFunctionSubclass")
 from_dlpack = _find("torch._C", "_from_dlpack", torch.utils.dlpack.from_dlpack)
+# A view of a new tensor that autograd does not know for one, so it can be detached in place.
+unsafe_view = _find("torch", "ops.aten._unsafe_view.default", lambda x, size: x.view(size).clone())
 has_bfloat16_products = _find("torch.cpu", "_is_avx512_bf16_supported", lambda: False)
 _precision = _find("torch._C", "_get_fp32_precision_getter", False)
 

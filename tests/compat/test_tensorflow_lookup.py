@@ -90,7 +90,7 @@ ONE_ID = coo([[0, 0]], torch.tensor([1]), [2, 2])
     [
         ({"sparse_ids": Ragged.from_list([[0, 7]])}, IndexError, "id 7 .* 5 rows"),
         ({"sparse_ids": torch.tensor([[0]])}, TypeError, "sparse_ids must be a Ragged or a sparse"),
-        ({"sparse_ids": Ragged.from_list([[0.0]])}, TypeError, "int32 or int64"),
+        ({"sparse_ids": Ragged.from_list([[0.0]])}, TypeError, "must be integers"),
         ({"sparse_ids": coo([[0, 2]], torch.tensor([1]), [2, 2])}, ValueError, "outside its shape"),
         ({"combiner": "max"}, ValueError, "combiner must be one of"),
         ({"default_id": 5}, IndexError, "default_id 5"),

@@ -108,3 +108,77 @@ def test_a_layer_with_max_norm_can_be_called_twice_before_backward():
 def test_bad_input_is_named(inputs, message):
     with pytest.raises(ValueError, match=message):
         padless.nn.EmbeddingBag(9, 5)(*inputs)
+
+
+def twins(name, table, **options):
+    return [getattr(part, name).from_pretrained(table, **options) for part in (padless.nn, nn)]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.int64, torch.uint8, torch.bool, torch.float8_e4m3fn, torch.complex64], ids=str
+)
+def test_a_table_of_another_dtype_goes_to_torch(dtype):
+    ours, theirs = twins("Embedding", torch.arange(18).view(9, 2).to(dtype))
+    assert ours(IDS).dtype == dtype
+    assert ours(IDS).tolist() == ours(bags_of(IDS.tolist())).tolist() == theirs(IDS).tolist()
+    assert ours(IDS.to(torch.uint8)).tolist() == theirs(IDS).tolist()
+
+
+class Doubled(torch.Tensor):
+    """Like a quantized table, it has lookups of its own."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        out = super().__torch_function__(function, types, args, kwargs)
+        is_lookup = function in (nn.functional.embedding, nn.functional.embedding_bag)
+        return out.as_subclass(torch.Tensor) * 2 if is_lookup else out
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_subclasses_of_tensor_go_to_torch(name):
+    table = torch.randn(9, 2)
+    ours, theirs = twins(name, table)
+    expected = theirs(IDS) * 2
+    assert torch.equal(ours(IDS.as_subclass(Doubled)), expected)
+    ours.weight = nn.Parameter(table.as_subclass(Doubled))
+    assert torch.equal(ours(IDS), expected)
+    assert ours(bags_of(IDS.tolist())).tolist() == expected.tolist()
+
+
+def test_a_dtensor_table_goes_to_torch():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    ours, theirs = twins("Embedding", torch.randn(9, 2))
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        plan = RowwiseParallel(input_layouts=Replicate())
+        parallelize_module(ours, init_device_mesh("cpu", (1,)), plan)
+        assert torch.equal(ours(IDS), theirs(IDS))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize("how", ["jit.trace", "jit.script", "fx"])
+def test_torchs_older_tracers_record_torchs_own_op(name, how):
+    ours, theirs = twins(name, torch.randn(9, 2), padding_idx=4)
+    recorded = {
+        "jit.trace": lambda: torch.jit.trace(ours, IDS),
+        "jit.script": lambda: torch.jit.script(ours),
+        "fx": lambda: torch.fx.symbolic_trace(nn.Sequential(ours)),
+    }[how]()
+    assert torch.equal(recorded(IDS.t()), theirs(IDS.t()))
+
+
+@pytest.mark.parametrize("options", [{}, {"sparse": True}, {"max_norm": 99.0}], ids=str)
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_input_trains(layout, options):
+    layer = padless.nn.Embedding(9, 1, **options)
+    out = layer(torch.nested.nested_tensor([IDS[0], IDS[1, :1]], layout=layout))
+    sum(row.sum() for row in out.unbind()).backward()
+    assert layer.weight.grad.to_dense().flatten().tolist() == [1, 1, 0, 0, 2, 0, 0, 0, 0]

@@ -18,7 +18,7 @@ from support import INTERPRETED, assert_near, raises_soon, strided, thread_count
 from torch.autograd import grad, gradgradcheck
 from torch.nn import functional
 
-from padless import Ragged, embedding, embedding_bag, embedding_bags
+from padless import Ragged, embedding, embedding_bag, embedding_bags, pool
 from padless.ops.tables import sum_by_id
 
 id_types = st.sampled_from([torch.int64, torch.int32])
@@ -323,10 +323,15 @@ STEPS = Ragged.from_lengths(IDS, [2, 0])
     ("call", "error", "message"),
     [
         (lambda: embedding([0], W), TypeError, "ids must be a Ragged or a tensor, got list"),
-        (lambda: embedding(torch.ones(1), W), TypeError, "int32 or int64, got torch.float32"),
+        (lambda: embedding(torch.ones(1), W), TypeError, "ids must be integers, got torch.float32"),
         (lambda: embedding(IDS, W[0]), ValueError, r"weight must have shape .* got \[1\]"),
         (lambda: embedding(IDS, W.long()), TypeError, "weight must be float16.* got torch.int64"),
         (lambda: embedding(IDS, W.to("meta")), ValueError, "on cpu but the table is on meta"),
+        (
+            lambda: embedding(IDS.values.to("meta"), W),
+            ValueError,
+            "on meta but the table is on cpu",
+        ),
         (lambda: embedding(IDS, W, padding_idx=5), ValueError, "padding_idx 5 .* 5 rows"),
         (lambda: embedding(IDS, W, padding_idx=-6), ValueError, "padding_idx -6 .* 5 rows"),
         (lambda: embedding(IDS, W, padding_idx=1.0), TypeError, "an integer or None, got 1.0"),
@@ -360,3 +365,51 @@ def test_a_batch_of_empty_lists_needs_no_dtype():
     out = embedding_bag(ids, table, weights=ids)
     assert out.tolist() == [[0], [0]]
     assert not grad(out.sum(), table)[0].any()
+
+
+@pytest.mark.parametrize("name", ["uint8", "int8", "int16", "uint16", "uint32", "uint64"])
+def test_ids_of_any_integer_type(backend, name):
+    dtype, table = getattr(torch, name), torch.arange(70_000.0, device=backend.device)[:, None]
+    top = min(torch.iinfo(dtype).max, 69_999)
+    ids = Ragged.from_lengths(torch.tensor([1, 2, top], dtype=dtype), [2, 1]).to(backend.device)
+    assert embedding(ids, table).tolist() == [[[1], [2]], [[top]]]
+    assert embedding_bag(ids, table, "sum").tolist() == [[3], [top]]
+    assert embedding_bags([ids.values[None]], [table], "max").tolist() == [[top]]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("function", [embedding, embedding_bag])
+def test_a_uint64_beyond_int64_is_named(function, compiled):
+    call = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    for bad in (2**63, 2**64 - 1):
+        with pytest.raises(IndexError, match=f"id {bad} at position 1 .* 5 rows"):
+            call(torch.tensor([[0, bad]], dtype=torch.uint64), W)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("name", ["ids", "table", "offsets", "weights"])
+def test_a_view_of_freed_storage_is_refused(backend, name, start, step):
+    given = {"ids": IDS.values, "offsets": IDS.offsets, "table": W, "weights": torch.ones(3)}
+    given = {key: value.detach().to(backend.device) for key, value in given.items()}
+    whole = torch.cat([given[name][:start], given[name].repeat_interleave(step, 0)])
+    given[name] = whole[start::step]
+    bags = Ragged._trusted(given["ids"], given["offsets"])
+    items = Ragged._trusted(given["table"][:3], given["offsets"])
+    calls = [lambda: embedding_bag(bags, given["table"], "sum", weights=given["weights"])]
+    if name in ("ids", "table"):
+        calls.append(lambda: embedding(given["ids"], given["table"]))
+    if name != "ids":
+        calls.append(lambda: pool(items, "sum", weights=given["weights"]))
+    whole.untyped_storage().resize_(0)  # as sharding wrappers free a parameter
+    for call in calls:
+        with pytest.raises(ValueError, match="has no storage"):
+            call()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_results_can_be_detached_in_place(backend, sparse):
+    ids, table = torch.tensor([[0, 1]], device=backend.device), five_rows(backend.device)
+    rows = embedding(ids, table, sparse=sparse)
+    for out in (pool(Ragged.from_lengths(rows, [1]), "sum"), embedding_bag(ids, table), rows):
+        assert not out.detach_().requires_grad

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from bags import bags_of, five_rows
-from support import assert_near
+from support import assert_near, strided
 from torch import nn
 
 import padless
@@ -91,3 +91,21 @@ def test_opcheck(kind):
 
 def test_the_meta_device_gives_shapes():
     assert Model().to("meta")(bags_of(BATCHES[0], "meta")).shape == (3, 11)
+
+
+def test_a_program_exported_for_inference_trains_on_strided_ids():
+    model, ids = Model(), bags_of(BATCHES[0])
+    with torch.no_grad():
+        program = torch.export.export(model, (ids,)).module()
+    results = [program(ids.with_values(strided(ids.values))), model(ids)]
+    found = [torch.autograd.grad(y.sum(), model.steps.weight)[0] for y in results]
+    assert_near(*found)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_takes_other_sizes():
+    def bags(ids):
+        return padless.embedding_bag(ids, five_rows().detach(), "sqrtn")
+
+    other = torch.tensor([[1, 2, 3, 4], [0, 0, 0, 0], [1, 1, 1, 1]])
+    assert_near(torch.jit.trace(bags, torch.tensor([[0, 1], [2, 3]]))(other), bags(other))

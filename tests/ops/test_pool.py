@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TOLERANCE, assert_near, strided, thread_counts
 from torch.autograd import grad, gradgradcheck
+from torch.nn.utils.rnn import pack_sequence
 
 import padless
 from padless import Ragged, pool
@@ -106,7 +107,7 @@ X = Ragged.from_lengths(torch.ones(3, 2), [2, 1])
 @pytest.mark.parametrize(
     ("x", "options", "error", "message"),
     [
-        (X.values, {}, TypeError, "x must be a Ragged, got Tensor"),
+        (X.values, {}, TypeError, "x must be a Ragged or a PackedSequence, got Tensor"),
         (X, {"mode": "avg"}, ValueError, "mode must be one of .* got 'avg'"),
         (X, {"empty": None}, TypeError, "empty must be a number, got None"),
         (X.with_values(torch.arange(3)), {}, TypeError, "got torch.int64.*embedding_bag"),
@@ -131,3 +132,16 @@ def test_integers_are_picked_exactly(mode, expected):
     assert pool(Ragged.from_list([[]], dtype=torch.int32), mode).tolist() == [0]
     with pytest.raises(ValueError, match=r"empty must be a whole number .* got 0\.5"):
         pool(nested, mode, empty=0.5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_packed_sequence_is_pooled_in_its_rows_own_order(mode):
+    rows = [torch.randn(length, 2, requires_grad=True) for length in (1, 3, 2)]
+    packed, x = pack_sequence(rows, enforce_sorted=False), Ragged.from_list(rows)
+    actual, expected = padless.nn.Pool(mode)(packed), pool(x, mode)
+    assert torch.equal(actual, expected)
+    torch.testing.assert_close(grad(actual.sum(), rows), grad(expected.sum(), rows))
+    if mode in WEIGHTED:
+        weights, expected = packed.data[:, 0], pool(x, mode, weights=x.values[:, 0])
+        for each in (weights, packed._replace(data=weights)):
+            assert torch.equal(pool(packed, mode, weights=each), expected)

@@ -12,7 +12,7 @@ from torch.nn import functional
 import padless
 from padless import embedding, embedding_bag, optim
 from padless.ops.tables import initial_state, make_rule, update_rows
-from padless.ops.tables._update_reference import _round_stochastically
+from padless.ops.tables._update_reference import round_stochastically
 
 ALL = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW, optim.Ftrl]
 
@@ -141,7 +141,7 @@ def test_rounding_leaves_exact_and_special_values_alone(backend, dtype):
     table = values.to(backend.device, copy=True).requires_grad_()
     table.grad = torch.zeros_like(table)
     optim.SGD([table]).step()
-    for result in (table.cpu(), _round_stochastically(values.float(), torch.tensor([3]), 5, dtype)):
+    for result in (table.cpu(), round_stochastically(values.float(), torch.tensor([3]), 5, dtype)):
         torch.testing.assert_close(result.to(dtype), values, rtol=0, atol=0, equal_nan=True)
 
 

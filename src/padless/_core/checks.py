@@ -29,6 +29,19 @@ def check_floats(op: str, name: str, value: object) -> Tensor:
     return value
 
 
+def check_storage(op: str, name: str, value: Tensor) -> Tensor:
+    """Return `value`, unless it is a view of freed storage, on which torch's own ops can crash."""
+    if torch.compiler.is_compiling():
+        return value
+    try:
+        freed = not value.untyped_storage().nbytes() and value.numel()
+    except NotImplementedError:  # a tensor of torch.func has no storage
+        return value
+    if freed:
+        raise ValueError(f"{op}: {name} has no storage: it has been freed.")
+    return value
+
+
 def check_same_device(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.device != other.device:
         raise ValueError(

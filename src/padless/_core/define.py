@@ -206,12 +206,14 @@ class Op(Generic[P, R]):
 
     def _gradients(self, ctx: Any, grads: Any, wanted: Sequence[bool], node: Any) -> list[Any]:
         """A gradient or None for each of the call's places for a tensor."""
-        saved, upstream = ctx.saved_tensors, self._tensors_of(grads)
+        saved = ctx.saved_tensors
         if self._result is None and grads is None:
             return [None] * len(wanted)
         call = self.fields.join(ctx.rest, iter(saved))
-        if self._reference is not None and needs_reference_backward(*upstream):
-            return self._by_autograd(self._reference, call, upstream, wanted)
+        if self._reference is not None:
+            upstream = self._tensors_of(grads)
+            if needs_reference_backward(*upstream):
+                return self._by_autograd(self._reference, call, upstream, wanted)
         flags = self.fields.join(ctx.rest, iter(wanted))
         found: list[Any] = []
         given = BackwardPass(call, saved[len(wanted) :], grads, flags, node)

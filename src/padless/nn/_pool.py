@@ -1,6 +1,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from padless._core.checks import check_number
 from padless.ops.pool import pool
@@ -23,7 +24,9 @@ class Pool(nn.Module):
         self.mode = mode
         self.empty = empty
 
-    def forward(self, x: Ragged, weights: Ragged | Tensor | None = None) -> Any:
+    def forward(
+        self, x: Ragged | PackedSequence, weights: Ragged | PackedSequence | Tensor | None = None
+    ) -> Any:
         return pool(x, self.mode, empty=self.empty, weights=weights)
 
     def extra_repr(self) -> str:

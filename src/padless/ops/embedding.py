@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from padless._core.checks import check_same_device
+from padless import _torch
+from padless._backend import backend_of
+from padless._core.checks import check_same_device, check_storage
 from padless.ops.segments import check_same_offsets
 from padless.ops.tables import (
     EACH,
@@ -22,6 +24,8 @@ from padless.ops.tables import (
     result_shape,
     run,
     table_shape,
+    try_embedding,
+    try_embedding_bag,
 )
 from padless.ragged import Ragged, in_outer_rows, innermost
 
@@ -35,7 +39,7 @@ def embedding(
     """Replace each id with its row of a table.
 
     Args:
-        ids: A Ragged or a tensor, of int32 or int64.
+        ids: A Ragged or a tensor, of any integer type.
         weight: The `[V, D]` table.
         padding_idx: A row that gets no gradient. It is returned as it is stored. A negative one
             counts from the end.
@@ -65,8 +69,8 @@ def embedding_bag(
     """Look up each bag of ids and pool its rows, without storing them. An empty bag gives zeros.
 
     Args:
-        ids: `B` bags of int32 or int64: a Ragged, or a `[B, L]` tensor. A Ragged of two levels has
-            a bag at each step.
+        ids: `B` bags of integers: a Ragged, or a `[B, L]` tensor. A Ragged of two levels has a
+            bag at each step.
         weight: The `[V, D]` table.
         mode: As in `pool`.
         weights: One for each id, as a Ragged like `ids` or a tensor like its values. The mean then
@@ -159,6 +163,8 @@ def look_up_each(
     sparse: bool,
     by_frequency: bool = False,
 ) -> Any:
+    if (out := try_embedding(op, ids, table, padding_idx, sparse, by_frequency)) is not None:
+        return out
     if isinstance(ids, Ragged):
         rows = look_up_each(op, ids.values, table, padding_idx, sparse, by_frequency)
         return ids.with_values(rows)
@@ -179,7 +185,7 @@ def look_up_each(
             by_frequency,
         )
     )
-    return out if flat else out.view(*ids.shape, shape[1])
+    return out if flat else _torch.unsafe_view(out, [*ids.shape, shape[1]])
 
 
 def look_up_bags(
@@ -193,8 +199,21 @@ def look_up_bags(
     sparse: bool,
     by_frequency: bool = False,
 ) -> Any:
+    options = padding_idx, sparse, by_frequency
+    # The first try spares the simplest call all checks. The second takes other forms of batch.
+    by_torch = max_norm is None and isinstance(table, Tensor) and backend_of(table) == "torch"
+    if by_torch and isinstance(ids, Ragged):
+        out = try_embedding_bag(op, ids._values, ids._offsets, True, table, mode, weights, *options)
+        if out is not None:
+            return out
     shape = table_shape(op, "weight", table)
     spec = _bags(op, 0, ids, table, shape[0], mode, weights, padding_idx, max_norm)
+    if by_torch:
+        out = try_embedding_bag(
+            op, spec.ids, spec.offsets, True, table, mode, spec.weights, *options
+        )
+        if out is not None:
+            return in_outer_rows(ids, out)
     out = run(
         LookupCall(
             op,
@@ -223,7 +242,8 @@ def _bags(
 ) -> Lookup:
     if isinstance(batch, Ragged):
         inner = innermost(batch)
-        ids, offsets = checked_ids(op, inner._values, table), inner._offsets
+        ids = checked_ids(op, inner._values, table)
+        offsets = check_storage(op, "offsets", inner._offsets)
         if ids.dim() != 1:
             raise ValueError(f"{op}: the values of ids must have shape [N], got {list(ids.shape)}.")
     else:

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from padless._core.checks import check_fill, check_floats, check_number
+from padless import _torch
+from padless._core.checks import check_fill, check_floats, check_number, check_storage
 from padless.ops.segments import row_ids
 from padless.ops.tables import (
     SQRTN,
@@ -24,19 +26,24 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def pool(
-    x: Ragged, mode: Mode, *, empty: float = 0.0, weights: Ragged | Tensor | None = None
+    x: Ragged | PackedSequence,
+    mode: Mode,
+    *,
+    empty: float = 0.0,
+    weights: Ragged | PackedSequence | Tensor | None = None,
 ) -> Any:
     """Reduce each sequence to one item.
 
     Args:
         x: `B` sequences with values of shape `[N, ...]`: floats, or for the last four modes,
-            integers too. With two levels, the inner one is pooled.
+            integers too. With two levels, the inner one is pooled. A PackedSequence gives its rows
+            in the order that they had before packing.
         mode: `"sum"`, `"mean"`, `"sqrtn"` (the sum over the square root of the length), `"max"`,
             `"min"`, `"first"` or `"last"`. In max and min a NaN wins, and of equal values the
             earliest gets the gradient.
         empty: The result for an empty sequence.
-        weights: One for each item, as a Ragged like `x` or an `[N]` tensor. The mean then divides
-            by their sum and sqrtn by their norm, giving zeros if that is 0.
+        weights: One for each item, as a batch like `x` or a tensor like its values or data. The
+            mean then divides by their sum and sqrtn by their norm, giving zeros if that is 0.
 
     Returns:
         A `[B, ...]` tensor in `x`'s dtype, accumulated in at least float32. For two levels, a
@@ -47,15 +54,22 @@ def pool(
         >>> pool(x, "mean").tolist()
         [[2.0], [0.0], [5.0]]
     """
+    if isinstance(x, PackedSequence):
+        if isinstance(weights, Tensor) and weights.shape == x.data.shape[:1]:
+            weights = x._replace(data=weights)
+        x = Ragged.from_packed(x)
+    if isinstance(weights, PackedSequence):
+        weights = Ragged.from_packed(weights)
     if not isinstance(x, Ragged):
         raise TypeError(
-            f"pool: x must be a Ragged, got {type(x).__name__}. "
+            f"pool: x must be a Ragged or a PackedSequence, got {type(x).__name__}. "
             "Ragged.from_padded(x, lengths) makes one from a padded tensor."
         )
     number = mode_number("pool", mode)
     check_number("pool", "empty", empty)
     inner = innermost(x)
-    values = inner.values
+    values = check_storage("pool", "values", inner.values)
+    offsets = check_storage("pool", "offsets", inner.offsets)
     if weights is not None:
         weights = flat_weights("pool", weights, x, number, values)
     if values.dtype in _INTEGERS and number > SQRTN:
@@ -72,11 +86,13 @@ def pool(
         check_count("pool", total, 31)
     shape = (total, math.prod(item))
     table = values if len(item) == 1 else values.reshape(shape)
-    spec = Lookup(0, None, inner.offsets.contiguous(), weights, number)
+    spec = Lookup(0, None, offsets.contiguous(), weights, number)
     out = run(
         LookupCall("pool", [table.contiguous()], [total], [shape[1]], [spec], [False], float(empty))
     )
-    return in_outer_rows(x, out if len(item) == 1 else out.view(out.shape[0], *item))
+    return in_outer_rows(
+        x, out if len(item) == 1 else _torch.unsafe_view(out, [out.shape[0], *item])
+    )
 
 
 def _pick_integers(x: Ragged, mode: Mode, empty: float) -> Tensor:

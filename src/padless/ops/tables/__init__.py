@@ -7,6 +7,7 @@ and the parameter servers apply `rules` to tables.
 from padless.ops.tables import _released  # noqa: F401
 from padless.ops.tables import _rules as rules
 from padless.ops.tables._arguments import (
+    OTHER_INTEGERS,
     check_count,
     checked_ids,
     flat_weights,
@@ -15,10 +16,11 @@ from padless.ops.tables._arguments import (
     padding_row,
     table_shape,
 )
+from padless.ops.tables._bounds import check_ids
 from padless.ops.tables._call import EACH, SQRTN, Lookup, LookupCall, Mode, result_shape
+from padless.ops.tables._direct import try_embedding, try_embedding_bag
 from padless.ops.tables._handover import Handover, joined, owners, refuse_second_use
 from padless.ops.tables._lookup import run
-from padless.ops.tables._reference import check_ids
 from padless.ops.tables._renormalize import renormalize_rows
 from padless.ops.tables._route import kernels_for
 from padless.ops.tables._rules import (
@@ -44,6 +46,7 @@ from padless.ops.tables._update import (
 
 __all__ = [
     "EACH",
+    "OTHER_INTEGERS",
     "ROWWISE_ADAGRAD",
     "RULES",
     "SQRTN",
@@ -80,5 +83,7 @@ __all__ = [
     "state_names",
     "sum_by_id",
     "table_shape",
+    "try_embedding",
+    "try_embedding_bag",
     "update_rows",
 ]

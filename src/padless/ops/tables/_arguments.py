@@ -11,39 +11,43 @@ from padless._core.checks import (
     check_floats,
     check_number,
     check_same_device,
+    check_storage,
     is_integer,
 )
 from padless._core.dtypes import wide_dtype
+from padless.ops.tables._bounds import signed_ids
 from padless.ops.tables._call import MODES, SQRTN, UNSET
 from padless.ragged import Ragged, with_same_rows
 
+# Ids that are converted, since the kernels read only int32 and int64.
+OTHER_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.uint64)
+
 
 def table_shape(op: str, name: str, table: Tensor) -> tuple[int, int]:
-    shape = check_floats(op, name, table).shape
+    shape = check_storage(op, name, check_floats(op, name, table)).shape
     if len(shape) != 2:
         raise ValueError(f"{op}: {name} must have shape [rows, width], got {list(shape)}.")
     return shape[0], shape[1]
 
 
-def as_ids(op: str, ids: Tensor) -> Tensor:
-    """`ids` as int32 or int64. Empty lists make a tensor of floats, so with no ids any will do."""
-    if ids.dtype == torch.int64 or ids.dtype == torch.int32:
-        return ids
-    if ids.numel():
-        raise TypeError(f"{op}: ids must be int32 or int64, got {ids.dtype}.")
-    return ids.long()
-
-
 def checked_ids(op: str, ids: object, table: Tensor) -> Tensor:
+    """`ids` as int32 or int64."""
     if not isinstance(ids, Tensor):
         raise TypeError(f"{op}: ids must be a Ragged or a tensor, got {type(ids).__name__}.")
-    ids = as_ids(op, ids)
     if ids.layout != torch.strided or ids.is_nested:
         raise TypeError(f"{op}: ids must be a Ragged or a dense tensor, got layout {ids.layout}.")
     if not (ids.is_cpu and table.is_cpu):
         check_same_device(op, "ids", ids, "the table", table)
-    check_count(op, ids.numel(), 32)
-    return ids
+    check_count(op, check_storage(op, "ids", ids).numel(), 32)
+    dtype = ids.dtype
+    if dtype == torch.int64 or dtype == torch.int32:
+        return ids
+    if dtype == torch.uint64:
+        return signed_ids(op, ids, table.shape[0])
+    # Empty lists make a tensor of floats, so with no ids any dtype will do.
+    if dtype not in OTHER_INTEGERS and ids.numel():
+        raise TypeError(f"{op}: ids must be integers, got {dtype}.")
+    return ids.long()
 
 
 def check_count(op: str, count: int, bits: int) -> None:
@@ -94,7 +98,7 @@ def flat_weights(
         shape = batch.flat_values.shape[:1]
     else:
         shape = batch.shape
-    flat = check_floats(op, "weights", weights)
+    flat = check_storage(op, "weights", check_floats(op, "weights", weights))
     if flat.shape != shape:
         raise ValueError(
             f"{op}: weights must have shape {list(shape)}, one for each item, "

@@ -19,9 +19,11 @@ from padless.ops.tables._route import kernels_for, wants_reference
 def run(call: LookupCall) -> Tensor:
     """The differentiable `[B, width]` result of a call whose shapes and dtypes are checked."""
     first: Any = call.tables[0]
-    if not tracing() and _handover.owners:
+    traced = tracing()
+    if not traced and _handover.owners:
         _handover.check_use(call)
-    if wants_reference(first):
+    # torch.jit.trace cannot record an op that takes a list of sizes.
+    if wants_reference(first) or (traced and not torch.compiler.is_compiling()):
         return _reference.lookup(call)
     return lookup(call).out
 
@@ -49,7 +51,7 @@ def _backward(given: BackwardPass) -> LookupCall:
     if grad is None:
         return wanted._replace(tables=[None] * len(call.tables), lookups=_no_weights(wanted))
     if needs_reference_backward(grad):
-        return _differentiable_backward(given)
+        return differentiate(call, grad, wanted, argmax)
     tables = wanted.tables
     if node is None:
         call = _contiguous(call)
@@ -58,8 +60,8 @@ def _backward(given: BackwardPass) -> LookupCall:
     tables, weights = gradients(
         call, grad, argmax, tables, [each.weights for each in wanted.lookups]
     )
-    if node is not None and any(call.sparse) and backend_of(grad) == "triton":
-        _keep_coalesced(_inputs(node), tables)
+    if node is not None and any(call.sparse) and (not grad.is_cpu or backend_of(grad) == "triton"):
+        _keep_coalesced([each for each, _ in node.next_functions], tables)
     pairs = zip(wanted.lookups, weights, strict=True)
     lookups = [each if found is None else each._replace(weights=found) for each, found in pairs]
     return wanted._replace(tables=tables, lookups=lookups)
@@ -79,10 +81,12 @@ def lookup(call: LookupCall) -> Pooled:
     return result
 
 
-def _differentiable_backward(given: BackwardPass) -> LookupCall:
-    call, (argmax,), grads, wanted, _ = given
+def differentiate(
+    call: LookupCall, grad: Tensor, wanted: LookupCall, argmax: Tensor | None = None
+) -> LookupCall:
+    """The backward pass by the reference, which can be batched or differentiated again."""
     # Where a table was not saved, its gradient does not depend on its values.
-    zero = torch.zeros((), dtype=grads.out.dtype, device=grads.out.device)
+    zero = torch.zeros((), dtype=grad.dtype, device=grad.device)
     tables = [
         zero.expand(rows, width) if table is None else table
         for table, rows, width in zip(call.tables, call.rows, call.widths, strict=True)
@@ -90,7 +94,7 @@ def _differentiable_backward(given: BackwardPass) -> LookupCall:
     return lookup.differentiate(
         lambda call: Pooled(_reference.lookup(call, argmax), None),
         call._replace(tables=tables),
-        grads,
+        Pooled(grad, None),
         wanted,
     )
 
@@ -102,11 +106,6 @@ def _no_weights(call: LookupCall) -> list[Any]:
 def _contiguous(call: LookupCall) -> LookupCall:
     """A recorded graph may be run on tensors with other strides."""
     return lookup.fields.map(Tensor.contiguous, call)
-
-
-def _inputs(node: Any) -> list[Any]:
-    """The nodes that an eager call's gradients go to, starting with the tables'."""
-    return [each for each, _ in node.next_functions]
 
 
 def _keep_coalesced(nodes: Sequence[Any], grads: Sequence[Tensor | None]) -> None:

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from padless import _torch
-from padless._core.checks import first_true
 from padless._core.define import needs_grad
 from padless._core.dtypes import widened
-from padless._core.late_errors import await_checks, check_contents
+from padless._core.late_errors import await_checks
 from padless.ops.segments import checked_offsets
+from padless.ops.tables._bounds import check_ids
 from padless.ops.tables._call import (
     EACH,
     FIRST,
@@ -42,22 +42,6 @@ def lookup(call: LookupCall, argmax: Tensor | None = None) -> Tensor:
 def sum_by_id(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     distinct, inverse = ids.unique(return_inverse=True)
     return distinct.long(), _sum_into(distinct.shape[0], inverse, widened(values))
-
-
-def check_ids(op: str, ids: Tensor, rows: int) -> None:
-    """Raise IndexError unless every id is a row of the table. This waits for the device."""
-    if not torch.compiler.is_compiling():
-        check_contents(_check_ids, op, torch.func.debug_unwrap(ids).flatten(), rows)
-        await_checks(ids)
-
-
-def _check_ids(op: str, ids: Tensor, rows: int) -> None:
-    outside = (ids < 0) | (ids.long() >= rows)
-    if outside.any():
-        at = first_true(outside)
-        raise IndexError(
-            f"{op}: id {int(ids[at])} at position {at} is out of range for a table of {rows} rows."
-        )
 
 
 class _Bags:

@@ -6,7 +6,7 @@ from torch import Tensor
 from padless._backend import backend_of
 from padless._core.define import define_op
 from padless._core.onnx import refuse
-from padless.ops.tables._reference import check_ids
+from padless.ops.tables._bounds import check_ids
 
 
 def _refuse_export(*_: object) -> None:
@@ -20,7 +20,7 @@ def _refuse_export(*_: object) -> None:
 @define_op("renormalize_rows", fake=lambda *_: None, onnx=_refuse_export, mutates=["table"])
 def renormalize_rows(op: str, table: Tensor, ids: Tensor, max_norm: float, order: float) -> None:
     # torch would rewrite some rows before it came to a bad id, and kill a CUDA context there.
-    if backend_of(table) != "triton":
+    if table.is_cpu and backend_of(table) != "triton":
         check_ids(op, ids, table.shape[0])
         torch.embedding_renorm_(table, ids.contiguous(), max_norm, order)
     elif ids.numel() and table.numel():

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from padless._core.dtypes import wide_dtype, widened
-from padless.ops.tables._reference import check_ids, sum_by_id
+from padless.ops.tables._bounds import check_ids
+from padless.ops.tables._reference import sum_by_id
 from padless.ops.tables._rules import (
     ADAGRAD,
     ADAM,
@@ -52,7 +53,7 @@ def _update(update: Update) -> None:
     if param.element_size() == 2 and is_plain(param) and not new.requires_grad:
         if keys is None:
             keys = torch.arange(count, device=param.device) if rows is None else rows
-        rounded = _round_stochastically(new.reshape(-1, width), keys, step.number, param.dtype)
+        rounded = round_stochastically(new.reshape(-1, width), keys, step.number, param.dtype)
         new = rounded.view(new.shape)
     for tensor, values in zip(tensors, (new, *new_state), strict=True):
         if rows is None:
@@ -113,7 +114,7 @@ def _direction(step: Step, grad: Tensor, state: Sequence[Tensor]) -> tuple[Tenso
     return first / (seconds[-1].sqrt() + step.eps), [first, *seconds]
 
 
-def _round_stochastically(values: Tensor, keys: Tensor, number: int, dtype: torch.dtype) -> Tensor:
+def round_stochastically(values: Tensor, keys: Tensor, number: int, dtype: torch.dtype) -> Tensor:
     """Round each float32 up or down to a `dtype`, so that on average nothing is lost.
 
     The threshold moves by the golden ratio each step, which covers [0, 1) more evenly than chance.

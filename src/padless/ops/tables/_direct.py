@@ -1,0 +1,171 @@
+"""Eager lookups that go straight to torch's own op and its autograd node, with our errors.
+
+That is only where torch's results are ours. Its sparse gradients repeat rows, it sums 16-bit
+gradients in 16 bits, and a NaN does not always win its max.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from padless import _torch
+from padless._backend import CPU_BUILDS, backend_of, is_forced
+from padless._core.checks import check_storage
+from padless._core.define import needs_grad
+from padless._core.dtypes import FLOAT_DTYPES
+from padless._core.route import tracing
+from padless.ops.tables._arguments import padding_row
+from padless.ops.tables._bounds import offsets_rise, on_device, safe_ids, safe_offsets
+from padless.ops.tables._call import MEAN, SUM, UNSET, Lookup, LookupCall
+from padless.ops.tables._lookup import differentiate
+
+# The CPU kernels repay the cost of a call above this many ids if there is a gradient to sum, and
+# otherwise above this many elements, when huge pages under the result begin to count.
+_MOST_IDS, _MOST_ELEMENTS = 4096, 2**21
+
+_PLAIN = (Parameter, Tensor)
+_ID_DTYPES, _WIDE_DTYPES = (torch.int64, torch.int32), (torch.float32, torch.float64)
+
+
+def try_embedding(
+    op: str, ids: Any, table: Any, padding_idx: int | None, sparse: bool, by_frequency: bool
+) -> Tensor | None:
+    """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet."""
+    # A small lookup takes torch 4 us, so the usual case asks as little as it can.
+    if type(ids) is not Tensor or type(table) not in _PLAIN or tracing():
+        return None
+    if ids.dtype not in _ID_DTYPES or ids.is_nested or table.layout is not torch.strided:
+        return None
+    is_special = sparse or table.dtype not in _WIDE_DTYPES
+    if is_special and (table.dtype not in FLOAT_DTYPES or needs_grad(table)):
+        return None
+    backend = backend_of(table)
+    if backend in CPU_BUILDS:
+        if ids.numel() > _MOST_IDS and _kernels_repay(ids, table):
+            return None
+    elif backend == "reference" or (backend == "triton" and is_forced("triton")):
+        return None
+    elif on_device(table):
+        if ids.device != table.device or ids.is_sparse or table.ndim != 2 or _is_watched():
+            return None
+        ids = safe_ids(op, check_storage(op, "ids", ids), table.shape[0])
+    if ids.is_cpu != table.is_cpu:
+        return None
+    try:
+        if not ids.is_contiguous():
+            check_storage(op, "ids", ids)
+        padding = UNSET if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
+        return torch.embedding(table, ids, padding, by_frequency)
+    except (IndexError, RuntimeError):
+        return None  # our op says what is wrong
+
+
+def _kernels_repay(ids: Tensor, table: Tensor) -> bool:
+    if not table.is_contiguous() or table.ndim != 2:  # they would copy the whole table
+        return False
+    return needs_grad(table) or ids.numel() * table.shape[1] > _MOST_ELEMENTS
+
+
+def try_embedding_bag(
+    op: str,
+    ids: Any,
+    offsets: Any,
+    has_last: bool,
+    table: Any,
+    mode: str,
+    weights: Any,
+    padding_idx: int | None,
+    sparse: bool,
+    by_frequency: bool,
+) -> Tensor | None:
+    """The same for `torch.embedding_bag`. Without `has_last`, `offsets` lacks its last entry."""
+    if type(table) not in _PLAIN or backend_of(table) != "torch" or _is_watched():
+        return None
+    if type(ids) is not Tensor or type(offsets) is not Tensor or ids.ndim != 1 or offsets.ndim != 1:
+        return None
+    trains = torch.is_grad_enabled() and needs_grad(table, weights)
+    is_plain_sum = mode == "sum" and weights is None and not trains
+    if table.dtype not in (FLOAT_DTYPES if is_plain_sum else _WIDE_DTYPES):
+        return None
+    if mode != "sum" and (mode != "mean" or weights is not None):
+        return None
+    if (trains and (sparse or by_frequency)) or not _fit(op, table, ids, offsets, weights):
+        return None
+    total = ids.numel()
+    if not (total and table.numel()) or offsets.numel() <= has_last:
+        return None
+    if on_device(table):
+        offsets, has_last = safe_offsets(op, _with_last(offsets, has_last, total), total), True
+        ids = safe_ids(op, ids, table.shape[0])
+    elif not offsets_rise(offsets, total, has_last):
+        return None
+    padding = None if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
+    number = SUM if mode == "sum" else MEAN  # torch numbers these as we do
+    try:
+        out = torch.embedding_bag(
+            table, ids, offsets, False, number, False, weights, has_last, padding
+        )[0]
+    except (IndexError, RuntimeError):
+        return None  # our op says what is wrong
+    if trains:
+        spec = Lookup(0, ids, offsets, weights, number, UNSET if padding is None else padding)
+        node: Any = out.grad_fn
+        node.register_prehook(functools.partial(_before_backward, op, table, spec, has_last))
+    return out
+
+
+def _fit(op: str, table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> bool:
+    """Whether torch can be trusted with these, or to raise."""
+    if ids.dtype not in _ID_DTYPES or offsets.dtype not in _ID_DTYPES or table.ndim != 2:
+        return False
+    if weights is not None and (type(weights) not in _PLAIN or weights.dtype != table.dtype):
+        return False
+    for name, tensor in (
+        ("weight", table),
+        ("ids", ids),
+        ("offsets", offsets),
+        ("weights", weights),
+    ):
+        if tensor is not None:
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                return False
+            if not (tensor.is_cpu and table.is_cpu) and tensor.device != table.device:
+                return False
+            check_storage(op, name, tensor)
+    return True
+
+
+def _is_watched() -> bool:
+    """Whether tensors may have no contents to check."""
+    return bool(tracing() or _torch.dispatch_modes() or _torch.transformed())
+
+
+def _with_last(offsets: Tensor, has_last: bool, total: int) -> Tensor:
+    return offsets.long() if has_last else torch.constant_pad_nd(offsets.long(), (0, 1), total)
+
+
+def _before_backward(op: str, table: Tensor, spec: Any, has_last: bool, _: object) -> None:
+    """torch's backward pass takes ids and offsets on trust, and has no derivative."""
+    total, (rows, width) = spec.ids.numel(), table.shape
+    if not on_device(table):  # there they are our own copies
+        if not offsets_rise(spec.offsets, total, has_last):
+            safe_offsets(op, _with_last(spec.offsets, has_last, total), total)
+        safe_ids(op, spec.ids, rows)
+    if not torch.is_grad_enabled():
+        return
+
+    def replace(found: Any, upstream: Any) -> tuple[Tensor | None, ...] | None:
+        handle.remove()
+        if upstream[0] is None:
+            return None
+        whole = spec._replace(offsets=_with_last(spec.offsets, has_last, total))
+        call = LookupCall(op, [table], [rows], [width], [whole], [False])
+        of_table, of_weights = (grad is not None for grad in found)
+        lookups = [spec._replace(ids=False, offsets=False, weights=of_weights)]
+        ours = differentiate(call, upstream[0], call._replace(tables=[of_table], lookups=lookups))
+        return ours.tables[0], ours.lookups[0].weights
+
+    handle = _torch.current_node().register_hook(replace)
