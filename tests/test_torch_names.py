@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 import padless
@@ -81,6 +82,18 @@ def test_the_engine_and_hooks():
     torch.autograd.grad(x * 2, x, torch.ones(3, 1), is_grads_batched=True)
     assert seen == [(True, True), "done"]
     assert list(_torch.ddp_parameters()) == []
+    _torch.remove_post_accumulate_hook(x, id)
+    assert list(_torch.post_accumulate_hooks(x)) == []
+
+
+def test_step_hooks_and_versions():
+    x = torch.ones(1)
+    optimizer = torch.optim.SGD([x])
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
+        assert not _torch.has_step_pre_hooks(optimizer)
+        with register(print):
+            assert _torch.has_step_pre_hooks(optimizer)
+    assert (_torch.version(x), _torch.version(x.add_(1))) == (0, 1)
 
 
 def test_the_compiler_reads_what_we_mark():

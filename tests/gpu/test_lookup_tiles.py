@@ -192,9 +192,9 @@ def test_bad_input_stays_in_bounds_and_stops_the_whole_step(launches, offsets, b
     optimizer.step()
 
     assert all(torch.equal(param, five_rows()) for param in params)
-    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
     with pytest.raises((IndexError, ValueError), match=message):
-        late_errors.raise_deferred()
+        optimizer.state_dict()
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
     optimizer.step()
     assert (dense < five_rows()).all()
 

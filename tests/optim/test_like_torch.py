@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 from padless import optim
-from padless.optim import _base
 
 OPTIONS = {
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
@@ -206,15 +205,6 @@ def test_adagrad_shares_its_sums():
     param.grad = torch.ones(2)
     optimizer.step()
     assert optimizer.state[param]["sum"].is_shared()
-
-
-def test_state_is_not_saved_after_an_error_on_a_device(monkeypatch):
-    def late_error():
-        raise IndexError("id 7")
-
-    monkeypatch.setattr(_base, "check_errors", late_error)
-    with pytest.raises(IndexError, match="id 7"):
-        optim.SGD([torch.ones(1)]).state_dict()
 
 
 @pytest.mark.integration
