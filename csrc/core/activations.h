@@ -5,14 +5,24 @@
 
 namespace padless {
 
-// Written so that a NaN in `x` passes through.
-PADLESS_INLINE Floats clamp(Floats x, float low, float high) {
+// These are written so that a NaN in `x` passes through.
+PADLESS_INLINE Floats at_least(Floats x, float low) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_min_ps(0xffff, splat(high), _mm512_maskz_max_ps(0xffff, splat(low), x));
+  return _mm512_maskz_max_ps(0xffff, splat(low), x);
 #elif defined(__AVX2__)
-  return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+  return _mm256_max_ps(splat(low), x);
 #else
-  x = low > x ? splat(low) : x;
+  return low > x ? splat(low) : x;
+#endif
+}
+
+PADLESS_INLINE Floats clamp(Floats x, float low, float high) {
+  x = at_least(x, low);
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, splat(high), x);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(splat(high), x);
+#else
   return high < x ? splat(high) : x;
 #endif
 }
@@ -34,7 +44,7 @@ struct Exponential {
 
 // exp(x) for a softmax, whose x is at most 0. From -88 down the scale, and so the result, is 0.
 PADLESS_INLINE Floats exp_nonpositive(Floats x) {
-  const Exponential e(-88 > x ? splat(-88.f) : x);
+  const Exponential e(at_least(x, -88));
   return e.scale * e.rest + e.scale;
 }
 

@@ -50,7 +50,7 @@ class AnyFloats {
     with_elements(first, [=](auto* to) { copy_row(to, from, count); });
   }
 
- private:
+  // Calls body with a pointer of the elements' own type. Not for float64.
   template <class Body>
   PADLESS_INLINE void with_elements(int64_t first, Body body) const {
     if (bytes_ == 4) return body(reinterpret_cast<float*>(data_) + first);
@@ -58,6 +58,7 @@ class AnyFloats {
     body(reinterpret_cast<BFloat16*>(data_) + first);
   }
 
+ private:
   char* data_ = nullptr;
   int64_t bytes_ = 0;
   bool half_ = false;

@@ -11,62 +11,70 @@ namespace {
 // blocks also bounds the rounding error.
 constexpr int64_t kDepthBlock = 256;
 
-// What a tile asks the cache for as it goes: the byte at address + k * step at depth k.
+// What tiles ask the cache for as they go: tile t, at depth k, address + t * tile + k * step.
 struct Wanted {
-  uintptr_t address, step;
+  uintptr_t address, tile, step;
 
-  static Wanted floats(const float* data, int64_t step) {
-    return {reinterpret_cast<uintptr_t>(data), step * sizeof(float)};
+  static Wanted floats(const float* data, int64_t tile, int64_t step) {
+    return {reinterpret_cast<uintptr_t>(data), tile * sizeof(float), step * sizeof(float)};
   }
 };
 
-// c[M, N vectors] = start + a b, in registers.
-template <int M, int N>
-void tile(int64_t depth, const Left& a, const float* b, int64_t b_step, const Matrix<float>& c,
-          const Matrix<const float>& start, Wanted wanted) {
+// c[count * M, N vectors] = start + a b, with M rows at a time in registers. Unless `kMany`, the
+// count is 1, which spares a thin product the setting up of a loop.
+template <int M, int N, bool kMany = false>
+void tiles(int64_t count, int64_t depth, const Left& left_operand, const float* panel,
+           int64_t b_step, Matrix<float> c, Matrix<const float> start, const Wanted& wanted) {
   // Two FMA units with a latency of four need eight sums in flight, so thin tiles split the depth.
   constexpr int kSplit = M * N <= 2 ? 4 : M * N <= 4 ? 2 : 1;
-  Floats sums[kSplit][M][N];
-  PADLESS_UNROLL for (int i = 0; i < kSplit * M * N; ++i) sums[i / (M * N)][i / N % M][i % N] =
-      Floats{};
-  if (start.data) {
-    PADLESS_UNROLL for (int i = 0; i < M; ++i) prefetch(start[i], N * kWidth);
-  }
-
-  const float* column = a.data;
-  const int64_t a_row = a.row, a_step = a.step;
-  auto step = [&](Floats(&into)[M][N]) __attribute__((always_inline)) {
-    // Thinner tiles have no load to spare.
-    if (M > 2) __builtin_prefetch(reinterpret_cast<const void*>(wanted.address));
-    wanted.address += wanted.step;
-    Floats right[N];
-    PADLESS_UNROLL for (int j = 0; j < N; ++j) right[j] = load(b + j * kWidth);
-    PADLESS_UNROLL for (int i = 0; i < M; ++i) {
-      Floats left = splat(column[i * a_row]);
-      PADLESS_UNROLL for (int j = 0; j < N; ++j) into[i][j] += left * right[j];
+  const Left a = left_operand;
+  const Wanted asked = wanted;
+  for (int64_t t = 0; t < (kMany ? count : 1); ++t) {
+    Floats sums[kSplit][M][N];
+    PADLESS_UNROLL for (int i = 0; i < kSplit * M * N; ++i) sums[i / (M * N)][i / N % M][i % N] =
+        Floats{};
+    if (start.data) {
+      PADLESS_UNROLL for (int i = 0; i < M; ++i) prefetch(start[i], N * kWidth);
     }
-    column += a_step;
-    b += b_step;
-  };
-  for (int64_t left = depth / kSplit; left > 0; --left) {
-    PADLESS_UNROLL for (int s = 0; s < kSplit; ++s) step(sums[s]);
-  }
-  for (int64_t left = depth % kSplit; left > 0; --left) step(sums[0]);
 
-  const Matrix<const float> from = start;
-  const Matrix<float> to = c;
-  PADLESS_UNROLL for (int i = 0; i < M; ++i) {
-    PADLESS_UNROLL for (int j = 0; j < N; ++j) {
-      Floats sum = sums[0][i][j];
-      PADLESS_UNROLL for (int s = 1; s < kSplit; ++s) sum += sums[s][i][j];
-      store(to[i] + j * kWidth, from.data ? sum + load(from[i] + j * kWidth) : sum);
+    const float *column = a.data + t * M * a.row, *b = panel;
+    uintptr_t ahead = asked.address + t * asked.tile;
+    auto step = [&](Floats(&into)[M][N]) __attribute__((always_inline)) {
+      // Thinner tiles have no load to spare.
+      if (M > 2) __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+      ahead += asked.step;
+      Floats right[N];
+      PADLESS_UNROLL for (int j = 0; j < N; ++j) right[j] = load(b + j * kWidth);
+      PADLESS_UNROLL for (int i = 0; i < M; ++i) {
+        Floats left = splat(column[i * a.row]);
+        PADLESS_UNROLL for (int j = 0; j < N; ++j) into[i][j] += left * right[j];
+      }
+      column += a.step;
+      b += b_step;
+    };
+    for (int64_t left = depth / kSplit; left > 0; --left) {
+      PADLESS_UNROLL for (int s = 0; s < kSplit; ++s) step(sums[s]);
+    }
+    for (int64_t left = depth % kSplit; left > 0; --left) step(sums[0]);
+
+    PADLESS_UNROLL for (int i = 0; i < M * N; ++i) {
+      PADLESS_UNROLL for (int s = 1; s < kSplit; ++s) sums[0][i / N][i % N] +=
+          sums[s][i / N][i % N];
+    }
+    if (start.data) {
+      PADLESS_UNROLL for (int i = 0; i < M; ++i, start.data += start.stride) {
+        PADLESS_UNROLL for (int j = 0; j < N; ++j) sums[0][i][j] += load(start.data + j * kWidth);
+      }
+    }
+    PADLESS_UNROLL for (int i = 0; i < M; ++i, c.data += c.stride) {
+      PADLESS_UNROLL for (int j = 0; j < N; ++j) store(c.data + j * kWidth, sums[0][i][j]);
     }
   }
 }
 
 template <size_t... I>
 constexpr auto make_tiles(std::index_sequence<I...>) {
-  return std::array{&tile<I / kPanelVectors + 1, I % kPanelVectors + 1>...};
+  return std::array{&tiles<I / kPanelVectors + 1, I % kPanelVectors + 1>...};
 }
 constexpr auto kTiles = make_tiles(std::make_index_sequence<kTileRows * kPanelVectors>{});
 
@@ -118,10 +126,10 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
               Matrix<const float> start, bool backwards, Upcoming upcoming) {
   if (rows == 0 || columns == 0 || depth == 0) return;
   // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
-  const int64_t tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-  const int64_t panels = ceil_div(columns, kPanel), share = kPanel / tiles;
+  const int64_t count = ceil_div(rows, kTileRows), height = rows / count, taller = rows % count;
+  const int64_t panels = ceil_div(columns, kPanel), share = kPanel / count;
   // In 256ths of a byte: how much of `upcoming` each step of a tile asks for, and all have so far.
-  const int64_t pace = upcoming.bytes ? ceil_div(upcoming.bytes * 256, panels * tiles * depth) : 0;
+  const int64_t pace = upcoming.bytes ? ceil_div(upcoming.bytes * 256, panels * count * depth) : 0;
   int64_t asked = 0;
   for (int64_t p = 0; p < panels; ++p) {
     const int64_t panel = backwards ? panels - 1 - p : p, column = panel * kPanel;
@@ -131,22 +139,27 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
       const int64_t deep = std::min(kDepthBlock, depth - k);
       const float* right = b.data + panel * b.panel + k * b.step;
       const float* next = k + deep < depth ? right + deep * b.step : b.data + next_panel * b.panel;
-      for (int64_t t = 0, row = 0; t < tiles; ++t) {
+      for (int64_t t = 0, row = 0; t < count;) {
         const int64_t m = height + (t < taller);
+        // A shallow tile takes only a few hundred cycles, so all the full ones share a call.
+        const int64_t n =
+            m == kTileRows && vectors == kPanelVectors ? (taller ? taller : count) : 1;
         const Left left{a.data + row * a.row + k * a.step, a.row, a.step};
         // Read by columns, `a` needs a new cache line at each step. Otherwise the tiles share the
         // fetching of b's next block, for which the first would wait if b outgrows the L2 cache.
-        Wanted wanted = a.step > 1 ? Wanted::floats(left.data + 8 * a.step + m - 1, a.step)
-                                   : Wanted::floats(next + t * deep * share, share);
+        Wanted wanted = a.step > 1
+                            ? Wanted::floats(left.data + 8 * a.step + m - 1, m * a.row, a.step)
+                            : Wanted::floats(next + t * deep * share, deep * share, share);
         if (pace) {
           wanted = {reinterpret_cast<uintptr_t>(upcoming.data) + asked / 256,
-                    uintptr_t(ceil_div(pace, 256))};
-          asked += pace * deep;
+                    uintptr_t(pace * deep / 256), uintptr_t(ceil_div(pace, 256))};
+          asked += pace * deep * n;
         }
-        kTiles[(m - 1) * kPanelVectors + vectors - 1](deep, left, right, b.step,
-                                                      c.from(row, column),
-                                                      from(k ? c : start, row, column), wanted);
-        row += m;
+        const auto run = n > 1 ? &tiles<kTileRows, kPanelVectors, true>
+                               : kTiles[(m - 1) * kPanelVectors + vectors - 1];
+        run(n, deep, left, right, b.step, c.from(row, column), from(k ? c : start, row, column),
+            wanted);
+        t += n, row += n * m;
       }
     }
   }
