@@ -25,6 +25,17 @@ constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 PADLESS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// c = a b, or c += a b. The rows are split between prefetching one thing and the other.
+void multiply_and_fetch(int64_t rows, int64_t columns, int64_t depth, Left a, Right b,
+                        Matrix<float> c, bool add, Upcoming one, Upcoming other) {
+  const int64_t share = rows * one.bytes / std::max<int64_t>(one.bytes + other.bytes, 1);
+  const int64_t split = std::min(rows, round_up(share, kTileRows));
+  const Matrix<float> rest = c.from(split, 0), none;
+  multiply(split, columns, depth, a, b, c, add ? c : none, false, one);
+  a.data += split * a.row;
+  multiply(rows - split, columns, depth, a, b, rest, add ? rest : none, false, other);
+}
+
 template <class T>
 T* take(Arena& arena, int64_t count) {
   return reinterpret_cast<T*>(arena.take(count * sizeof(T) / sizeof(float)));
@@ -270,9 +281,9 @@ class Worker {
       if (p_.x_grad) {
         multiply(count_, padded_width, n, Left::columns(my_.tile), Right::rows(my_.rows),
                  my_.x_grad, my_.x_grad, false,
-                 sums ? Upcoming{sums, n * width * int64_t(sizeof(float))} : rows_after(c));
+                 sums ? Upcoming{sums, n * width * int64_t(sizeof(float))} : kept_after(c));
       }
-      if (sums) add_weight_gradient(n, {sums, width}, first_block, rows_after(c));
+      if (sums) add_weight_gradient(c, n, {sums, width}, first_block);
       for (int64_t r = 0; gradient_.bias && r < n; ++r) {
         Floats sum{};
         for_vectors<float>(0, count_,
@@ -305,11 +316,11 @@ class Worker {
     }
   }
 
-  void add_weight_gradient(int64_t n, Matrix<float> sums, bool first_block, Upcoming upcoming) {
+  void add_weight_gradient(int64_t c, int64_t n, Matrix<float> sums, bool first_block) {
     const int64_t whole = p_.width / kWidth * kWidth, rest = p_.width - whole;
     const Left left = Left::rows(my_.tile);
-    multiply(n, whole, count_, left, Right::rows(team_.x), sums,
-             first_block ? Matrix<float>{} : sums, false, upcoming);
+    multiply_and_fetch(n, whole, count_, left, Right::rows(team_.x), sums, !first_block,
+                       kept_after(c), rows_after(c));
     if (!rest) return;
     multiply(n, kWidth, count_, left, Right::rows(team_.x.from(0, whole)), {my_.tails, kWidth}, {});
     for (int64_t r = 0; r < n; ++r) {
@@ -359,8 +370,9 @@ class Worker {
     const Matrix<float> tile = my_.tile;
     // `multiply` sums in another order in register tiles that are not full. A logit must not depend
     // on its place, or a large one would no longer match the normalizer from an earlier call.
-    multiply(round_up(n, kTileRows), padded_, p_.width, Left::rows(rows),
-             Right::packed(team_.x_transposed, p_.width), tile, {}, false, rows_after(c));
+    multiply_and_fetch(round_up(n, kTileRows), padded_, p_.width, Left::rows(rows),
+                       Right::packed(team_.x_transposed, p_.width), tile, false, kept_span(c),
+                       rows_after(c));
     if (!p_.bias && !p_.log_q && !p_.sampled) return;
     describe_classes(c, n);
     for (int64_t r = 0, padded = padded_; r < n; ++r) {
@@ -408,6 +420,13 @@ class Worker {
     const int64_t next = c + plan_.tile < end_ ? c + plan_.tile : begin_;
     return p_.weight.span(id(next) * p_.width, std::min(plan_.tile, end_ - next) * p_.width);
   }
+
+  Upcoming kept_span(int64_t c) const {
+    const float* keep = kept(c);
+    return {keep, keep ? (plan_.tile + 1) * padded_ * int64_t(sizeof(float)) : 0};
+  }
+
+  Upcoming kept_after(int64_t c) const { return kept_span(c + plan_.tile); }
 
   float* kept(int64_t c) const {
     const int64_t index = (c - begin_) / plan_.tile;

@@ -8,9 +8,8 @@ namespace {
 // All threads together. The kept exponentials take what the rest leaves.
 constexpr int64_t kMostFloats = (int64_t{12} << 20) / sizeof(float);
 
-// A block of items, or a tile of the table, of this many floats leaves room in the L2 cache for the
-// other operands of its products.
-constexpr int64_t kOperandFloats = 24576;
+// Larger blocks and tiles gain nothing, as the cost of starting a product is spread thinly enough.
+constexpr int64_t kLargestBlock = 192, kLargestTile = 16 * kTileRows;
 
 // In cycles, roughly.
 constexpr double kExponential = 8, kBarrier = 600, kWakingAThread = 4000;
@@ -39,8 +38,10 @@ double cycles(const Problem& p, const Plan& plan) {
 }  // namespace
 
 Plan::Plan(const Problem& p, int threads) {
-  tile = std::clamp<int64_t>(kOperandFloats / p.width / kTileRows, 4, 16) * kTileRows;
-  const int64_t most_items = std::clamp<int64_t>(kOperandFloats / p.width, 64, 192);
+  // Every thread copies a tile of the table. Together those get at most a third of the memory.
+  const int64_t room =
+      std::min(kMostFloats / 3 / threads / p.width, round_up(p.classes, kTileRows));
+  tile = std::clamp<int64_t>(room / kTileRows * kTileRows, kTileRows, kLargestTile);
   const int64_t step = std::min(kPanel, 16);
   double least = std::numeric_limits<double>::infinity();
   Plan tried = *this;
@@ -60,7 +61,7 @@ Plan::Plan(const Problem& p, int threads) {
       tried.teams = team_count, tried.members = used / team_count;
       if (used / tried.members != team_count) continue;  // more teams of this size would fit
       const int64_t items = round_up(ceil_div(p.counted, team_count), step);
-      for (tried.block = step; tried.block <= std::min(most_items, items); tried.block += step) {
+      for (tried.block = step; tried.block <= std::min(kLargestBlock, items); tried.block += step) {
         consider();
       }
     }

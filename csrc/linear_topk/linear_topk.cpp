@@ -15,6 +15,7 @@
 
 #include "core/any_floats.h"
 #include "core/arena.h"
+#include "linear_topk/lanes.h"
 #include "linear_topk/selection.h"
 #include "segments/offsets.h"
 
@@ -27,22 +28,13 @@ constexpr int64_t kFewQueries = kWidth / 2;
 // A block of this many queries does enough arithmetic on a row to hide reading it.
 constexpr int64_t kEnoughQueries = 64;
 constexpr int64_t kMostQueries = 128;
-constexpr int64_t kTileFloats = 24576;   // of the table; a fifth of a small L2 cache
+// Rows of the table. Whole vectors, and whole register tiles: `multiply` sums in another order in
+// those that are not full.
+constexpr int64_t kSmallestTile = 8 * kTileRows, kLargestTile = 2 * kSmallestTile;
 constexpr int64_t kMostBytes = 8 << 20;  // of queries and candidates, on all threads together
+// Enough reads in flight to cover the latency of memory.
+constexpr int64_t kBytesAhead = 2048;
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-// A bit for each lane in which a > b, or either is NaN.
-PADLESS_INLINE uint32_t not_at_most(Floats a, Floats b) {
-#if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ));
-#elif defined(__SSE2__)
-  return _mm_movemask_ps(_mm_cmpnle_ps(a, b));
-#else
-  return sum_lanes(~(Words)(a <= b) & Words{1, 2, 4, 8});
-#endif
-}
 
 struct Problem {
   int64_t queries, width, rows, k;  // Q, D, V
@@ -65,8 +57,7 @@ struct Plan {
     const int64_t most = std::clamp<int64_t>(kMostBytes / per_query, kWidth, kMostQueries);
     const int64_t blocks = round_up(ceil_div(p.queries, most), teams);
     block = few ? p.queries : round_up(ceil_div(p.queries, blocks), kWidth);
-    // `multiply` sums in another order in register tiles that are not full.
-    tile = std::clamp<int64_t>(kTileFloats / p.width / kTileRows / 4, 1, 4) * kTileRows * 4;
+    tile = p.width <= 256 ? kLargestTile : kSmallestTile;
   }
 
   bool few;
@@ -83,8 +74,8 @@ class Search {
         x_(arena.take(kWidth, p.width)),
         x_transposed_(arena.take(plan.few ? 0 : packed_size(p.width, plan.block))),
         rows_(arena.take(plan.tile, p.width)),
-        bias_(arena.take(round_up(plan.tile, kWidth))),
-        scores_(plan.few ? arena.take(plan.block, plan.tile) : arena.take(plan.tile, plan.block)),
+        bias_(arena.take(plan.tile)),
+        scores_(arena.take(plan.tile, plan.block)),
         thresholds_(arena.take(plan.block)),
         hits_(reinterpret_cast<uint32_t*>(arena.take(plan.tile * ceil_div(plan.block, kWidth)))),
         keys_(keys),
@@ -102,12 +93,19 @@ class Search {
       for (int64_t i = 0; i < n; ++i) p_.x.read((first + q + i) * width, width, x_[i]);
       if (!plan_.few) pack_transposed(x_, n, width, x_transposed_, q);
     }
-    std::fill_n(bias_, round_up(plan_.tile, kWidth), 0);
+    std::fill_n(bias_, plan_.tile, 0);
     for (int64_t id = begin; id < end; id += plan_.tile) {
       const int64_t n = std::min(plan_.tile, end - id);
       if (p_.bias) p_.bias.read(id, n, bias_);
-      plan_.few ? search_by_query(count, id, n)
-                : search_by_row(count, id, n, std::min(plan_.tile, end - id - n));
+      if (!plan_.few) {
+        search_by_product(count, id, n, std::min(plan_.tile, end - id - n));
+      } else if (n % kWidth) {
+        search_by_dots(count, id, n, rows(id, n, round_up(n, kWidth)));
+      } else {
+        p_.weight.with_elements(id * width, [&]<class T>(T* data) {
+          search_by_dots(count, id, n, Matrix<const T>{data, width});
+        });
+      }
     }
     for (int64_t q = 0; q < count; ++q) selections[q].cut_back(plan_.k);
   }
@@ -121,23 +119,27 @@ class Search {
     return rows_;
   }
 
-  // Scores are [queries, rows].
-  void search_by_query(int64_t count, int64_t id, int64_t n) {
-    multiply_unpacked(count, n, p_.width, x_, rows(id, n, n), scores_, {});
-    for (int64_t q = 0; q < count; ++q) {
-      for_vectors<float>(0, n, [&](int64_t r, auto lanes) {
-        const Floats scores = load(scores_[q] + r, lanes) + load(bias_ + r);
-        uint32_t passed = not_at_most(scores, splat(thresholds_[q])) & ((1u << lanes) - 1);
+  // A vector holds one query's scores for neighbouring rows.
+  template <class T>
+  void search_by_dots(int64_t count, int64_t id, int64_t n, Matrix<const T> rows) {
+    const int64_t width = p_.width;
+    for (int64_t r = 0; r < n; r += kWidth) {
+      const uint32_t real = (1u << std::min<int64_t>(kWidth, n - r)) - 1;
+      uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[r + kWidth]) + kBytesAhead;
+      for (int64_t q = 0; q < count; ++q, ahead = 0) {
+        const Floats scores = dot_products(x_[q], rows.from(r, 0), width, ahead) + load(bias_ + r);
+        uint32_t passed = not_at_most(scores, splat(thresholds_[q])) & real;
         for (; passed; passed &= passed - 1) {
           const int lane = std::countr_zero(passed);
           offer(q, scores[lane], id + r + lane);
         }
-      });
+      }
     }
   }
 
-  // Scores are [rows, queries]. `following` rows are fetched meanwhile.
-  void search_by_row(int64_t count, int64_t id, int64_t n, int64_t following) {
+  // A vector holds one row's scores for neighbouring queries. `following` rows are fetched
+  // meanwhile.
+  void search_by_product(int64_t count, int64_t id, int64_t n, int64_t following) {
     const int64_t padded = round_up(n, kTileRows), columns = round_up(count, kWidth);
     const Matrix<float> scores = scores_;
     multiply(padded, columns, p_.width, Left::rows(rows(id, n, padded)),

@@ -109,7 +109,8 @@ def linear_cross_entropy(
         loss: Any = _reference.linear_cross_entropy(call)
     else:
         loss = fused_loss(call).loss
-    loss = loss.to(dtype)
+    if loss.dtype != dtype:
+        loss = loss.to(dtype)
     if reduction != "none":
         return loss
     loss = loss.view(targets.shape)
