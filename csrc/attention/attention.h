@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "attention/prefetch.h"
 #include "core/gemm.h"
 
 namespace padless::attention {
@@ -38,6 +39,7 @@ class Heads {
         item_stride_(item_stride),
         head_stride_(head_stride),
         width_(width),
+        element_bytes_(sizeof(T)),
         read_(read_as<T>),
         write_(write_as<T>) {}
 
@@ -53,6 +55,14 @@ class Heads {
   void write(int64_t first, int64_t count, int64_t head, Matrix<const float> from,
              const float* scales) const {
     write_(*this, first * item_stride_ + head * head_stride_, count, from, scales);
+  }
+
+  // The memory of `heads` heads of some items. Heads that lie apart are left to the hardware.
+  Runs runs(int64_t first, Range items, int64_t head, int64_t heads) const {
+    const int64_t at = (first + items.begin) * item_stride_ + head * head_stride_;
+    return {static_cast<const char*>(data_) + at * element_bytes_,
+            heads == 1 || head_stride_ == width_ ? items.size() : 0, item_stride_ * element_bytes_,
+            heads * width_ * element_bytes_};
   }
 
  private:
@@ -81,10 +91,16 @@ class Heads {
   }
 
   void* data_ = nullptr;
-  int64_t item_stride_ = 0, head_stride_ = 0, width_ = 0;
+  int64_t item_stride_ = 0, head_stride_ = 0, width_ = 0, element_bytes_ = 0;
   void (*read_)(const Heads&, int64_t, int64_t, Matrix<float>, float) = nullptr;
   void (*write_)(const Heads&, int64_t, int64_t, Matrix<const float>, const float*) = nullptr;
 };
+
+// The items of the next row that are fetched during one of `units` units of this one.
+inline Range prefetched(int64_t items, int64_t unit, int64_t units) {
+  items = std::min(items, kPrefetchedItems);
+  return {items * unit / units, items * (unit + 1) / units};
+}
 
 // One row of the batch. Its queries and keys are numbered from 0.
 struct Row {

@@ -21,29 +21,51 @@ int64_t block_size(const Problem& problem) {
   return problem.widest() <= 128 ? 2 * kBlockStep : kBlockStep;
 }
 
-// One head of a contiguous gradient, from the start of a row.
+// One head of a contiguous gradient, from the start of a row. Items come in rising order at first,
+// so that those not yet written need no zeros to be added to.
 class Sums {
  public:
   Sums(float* data, int64_t first, int64_t heads, int64_t head, int64_t width)
       : rows_{data + (first * heads + head) * width, heads * width}, width_(width) {}
 
+  Runs runs(Range items, int64_t heads) const {
+    constexpr int64_t kBytes = sizeof(float);
+    return {reinterpret_cast<const char*>(rows_[items.begin]), items.size(), rows_.stride * kBytes,
+            heads * width_ * kBytes};
+  }
+
+  // Takes the items before `end` to hold sums, after `clear` or in a later round.
+  void assume_written(int64_t end) { written_ = end; }
+
   void clear(Range items) const {
     for (int64_t i = items.begin; i < items.end; ++i) fill_row(rows_[i], 0, width_);
   }
 
-  void add(Range items, Matrix<const float> from, float scale = 1) const {
+  void clear_rest(int64_t end) {
+    clear({written_, end});
+    written_ = std::max(written_, end);
+  }
+
+  void add(Range items, Matrix<const float> from, float scale = 1) {
+    clear_rest(items.begin);
     const int64_t width = width_;
-    for (int64_t i = 0; i < items.size(); ++i) {
-      float* to = rows_[items.begin + i];
+    for (int64_t i = items.begin; i < items.end; ++i) {
+      float* to = rows_[i];
+      const float* part = from[i - items.begin];
+      if (i >= written_) {
+        copy_row(to, part, width, scale);
+        continue;
+      }
       for_vectors<float>(0, width, [&](int64_t d, auto lanes) {
-        store(to + d, load(to + d, lanes) + load(from[i] + d) * scale, lanes);
+        store(to + d, load(to + d, lanes) + load(part + d) * scale, lanes);
       });
     }
+    written_ = std::max(written_, items.end);
   }
 
  private:
   Matrix<float> rows_;
-  int64_t width_;
+  int64_t width_, written_ = 0;
 };
 
 struct Given {
@@ -71,26 +93,41 @@ class alignas(kCacheLine) Backward {
         dots_(arena.take(queries)),
         by_distance_(arena.take(queries + keys + kWidth)) {}
 
+  // Has a share of the `next` row fetched during a unit of the `current` one.
+  void expect(const Row& next, const Row& current, int64_t kv_head) {
+    const int64_t heads = problem_.heads, kv_heads = problem_.kv_heads;
+    const Range queries = prefetched(next.queries, kv_head, kv_heads);
+    const Range keys = prefetched(next.keys, kv_head, kv_heads);
+    ahead_.start({problem_.q.runs(next.first_query, queries, 0, heads),
+                  problem_.k.runs(next.first_key, keys, 0, kv_heads),
+                  problem_.v.runs(next.first_key, keys, 0, kv_heads),
+                  given_.out.runs(next.first_query, queries, 0, heads),
+                  given_.out_grad.runs(next.first_query, queries, 0, heads),
+                  q_sums(next, 0).runs(queries, heads), k_sums(next, 0).runs(keys, kv_heads),
+                  v_sums(next, 0).runs(keys, kv_heads)},
+                 kStepsPerPanel * ceil_div(current.queries, kPanel));
+  }
+
   // One round of a task's part of a unit. `bias_sums` is the task's own, or null.
   void run(const Row& row, int64_t kv_head, const Task& task, int64_t round,
            Matrix<double> bias_sums) {
-    const Gradients& to = given_.gradients;
-    const int64_t width = problem_.q.width(), block = task.block, step = task.parts * block;
-    const Sums k_sums(to.k, row.first_key, problem_.kv_heads, kv_head, width);
-    const Sums v_sums(to.v, row.first_key, problem_.kv_heads, kv_head, problem_.v.width());
+    const int64_t block = task.block, step = task.parts * block, group = problem_.group();
     const int64_t first_key = (task.part + round) % task.parts * block;
-    for (int64_t j = first_key; round == 0 && j < row.keys; j += step) {
-      k_sums.clear(Range{0, row.keys}.part(j, block));
-      v_sums.clear(Range{0, row.keys}.part(j, block));
+    Sums k_grad = k_sums(row, kv_head), v_grad = v_sums(row, kv_head);
+    if (task.parts > 1) {
+      for (Sums* sums : {&k_grad, &v_grad}) {
+        for (int64_t j = first_key; round == 0 && j < row.keys; j += step) {
+          sums->clear(Range{0, row.keys}.part(j, block));
+        }
+        sums->assume_written(row.keys);
+      }
     }
 
-    const int64_t group = problem_.group();
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      const Sums q_sums(to.q, row.first_query, problem_.heads, head, width);
+      Sums q_grad = q_sums(row, head);
       for (int64_t i = task.part * block; i < row.queries; i += step) {
         const Range queries = Range{0, row.queries}.part(i, block);
         const Range seen = problem_.keys_for(row, queries);
-        if (round == 0) q_sums.clear(queries);
         bool begun = false;
         for (int64_t j = seen.begin / step * step + first_key; j < seen.end; j += step) {
           const Range keys = seen.within({j, j + block});
@@ -98,20 +135,42 @@ class alignas(kCacheLine) Backward {
           if (!std::exchange(begun, true)) read_queries(row, head, queries);
           problem_.k.read(row.first_key + keys.begin, keys.size(), kv_head, k_);
           problem_.v.read(row.first_key + keys.begin, keys.size(), kv_head, v_);
+          if (row.keys > kPrefetchedItems) {
+            const Range next = seen.part(std::min(j + step, seen.end), block);
+            ahead_.start({k_grad.runs(keys, 1), v_grad.runs(keys, 1),
+                          problem_.k.runs(row.first_key, next, kv_head, 1),
+                          problem_.v.runs(row.first_key, next, kv_head, 1)},
+                         kStepsPerPanel * ceil_div(queries.size(), kPanel));
+          }
           differentiate_tile(row, head, queries, keys);
           // k_ and v_ have been used, and now take their gradients.
           multiply_by_keys(row, queries, keys, weights_, out_grad_, v_, problem_.v.padded_width());
-          v_sums.add(keys, v_);
+          v_grad.add(keys, v_);
           multiply_by_keys(row, queries, keys, score_grads_, q_, k_, problem_.q.padded_width());
-          k_sums.add(keys, k_);
+          k_grad.add(keys, k_);
           if (bias_sums.data) add_to_bias(row, queries, keys, bias_sums[head], bias_sums.stride);
         }
-        if (begun) q_sums.add(queries, q_grad_, problem_.scale);
+        q_grad.assume_written(round ? queries.end : queries.begin);
+        begun ? q_grad.add(queries, q_grad_, problem_.scale) : q_grad.clear_rest(queries.end);
       }
     }
+    k_grad.clear_rest(row.keys);
+    v_grad.clear_rest(row.keys);
   }
 
  private:
+  static constexpr int kStepsPerPanel = 4;  // of the prefetcher
+
+  Sums q_sums(const Row& row, int64_t head) const {
+    return {given_.gradients.q, row.first_query, problem_.heads, head, problem_.q.width()};
+  }
+  Sums k_sums(const Row& row, int64_t head) const {
+    return {given_.gradients.k, row.first_key, problem_.kv_heads, head, problem_.q.width()};
+  }
+  Sums v_sums(const Row& row, int64_t head) const {
+    return {given_.gradients.v, row.first_key, problem_.kv_heads, head, problem_.v.width()};
+  }
+
   void read_queries(const Row& row, int64_t head, Range queries) {
     const int64_t first = row.first_query + queries.begin, count = queries.size();
     problem_.q.read(first, count, head, q_, problem_.scale);
@@ -142,15 +201,19 @@ class alignas(kCacheLine) Backward {
       const int64_t j = seen.begin - keys.begin;
       const Panel panel{row, head, some, seen, weights_.from(j, i)};
       const Matrix<float> grads = score_grads_.from(j, i), q_grad = q_grad_.from(i, 0);
+      ahead_.step();
       scores_.compute(panel, k_.from(j, 0), packed_q_ + i * problem_.q.width());
+      ahead_.step();
       multiply(seen.size(), panel.lanes(), depth, Left::rows(v_.from(j, 0)),
                Right::packed(packed_out_grad_ + i * depth, depth), grads, {});
       if (problem_.cutoff) {
         scores_.draw(panel);
         scores_.drop(panel, grads);
       }
+      ahead_.step();
       problem_.silu ? silu(panel, grads) : softmax(panel, grads, i);
       if (problem_.cutoff) scores_.drop(panel, panel.scores);
+      ahead_.step();
       multiply(some.size(), problem_.q.padded_width(), seen.size(), Left::columns(grads),
                Right::rows(k_.from(j, 0)), q_grad, q_grad);
 
@@ -230,6 +293,7 @@ class alignas(kCacheLine) Backward {
   const Problem& problem_;
   const Given& given_;
   Scores scores_;
+  Prefetcher ahead_;
   Matrix<float> q_, out_grad_, q_grad_, k_, v_, weights_, score_grads_;
   float *packed_q_, *packed_out_grad_, *log_sums_, *dots_, *by_distance_;
 };
@@ -238,7 +302,7 @@ class alignas(kCacheLine) Backward {
 
 void backward(const Problem& problem, const Heads& out, const float* log_sums,
               const Heads& out_grad, const Gradients& gradients, int threads) {
-  const int64_t block = block_size(problem);
+  const int64_t block = block_size(problem), heads = problem.kv_heads;
   const Plan plan(problem, Pass::kBackward, block, threads);
   const std::vector<Task>& tasks = plan.tasks();
   const Given given{out, out_grad, log_sums, gradients};
@@ -256,10 +320,10 @@ void backward(const Problem& problem, const Heads& out, const float* log_sums,
       if (round >= task.parts) return;
       const FlushDenormals flush;
       const Matrix<double> sums{gradients.bias ? bias_sums[index].data() : nullptr, reach(index)};
-      for (int64_t unit = task.units.begin; unit < task.units.end; ++unit) {
-        const Row& row = problem.rows[unit / problem.kv_heads];
-        workers[thread].run(row, unit % problem.kv_heads, task, round, sums);
-      }
+      task.for_units(problem.rows, heads, [&](const Row& row, int64_t kv_head, const Row* next) {
+        if (next) workers[thread].expect(*next, row, kv_head);
+        workers[thread].run(row, kv_head, task, round, sums);
+      });
     });
   }
 

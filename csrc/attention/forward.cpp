@@ -29,6 +29,18 @@ class alignas(kCacheLine) Forward {
         greatest_(arena.take(queries)),
         totals_(arena.take(queries)) {}
 
+  // Has a share of the `next` row fetched during a head of the `current` one.
+  void expect(const Row& next, const Row& current, int64_t head, const Heads& out) {
+    const int64_t heads = problem_.heads, kv_heads = problem_.kv_heads;
+    const Range queries = prefetched(next.queries, head, heads);
+    const Range keys = prefetched(next.keys, head, heads);
+    ahead_.start({problem_.q.runs(next.first_query, queries, 0, heads),
+                  problem_.k.runs(next.first_key, keys, 0, kv_heads),
+                  problem_.v.runs(next.first_key, keys, 0, kv_heads),
+                  out.runs(next.first_query, queries, 0, heads)},
+                 kStepsPerPanel * ceil_div(current.queries, kPanel));
+  }
+
   void run(const Row& row, int64_t head, Range queries, const Heads& out, float* log_sums) {
     const int64_t first = row.first_query + queries.begin, count = queries.size();
     problem_.q.read(first, count, head, sums_, problem_.scale);
@@ -57,10 +69,18 @@ class alignas(kCacheLine) Forward {
   }
 
  private:
+  static constexpr int kStepsPerPanel = 3;  // of the prefetcher
+
   void add_tile(const Row& row, int64_t head, Range queries, Range keys) {
     const int64_t kv_head = head / problem_.group(), columns = problem_.v.padded_width();
     problem_.k.read(row.first_key + keys.begin, keys.size(), kv_head, k_);
     problem_.v.read(row.first_key + keys.begin, keys.size(), kv_head, v_);
+    if (row.keys > kPrefetchedItems) {
+      const Range next = problem_.keys_for(row, queries).part(keys.end, kKeyBlock);
+      ahead_.start({problem_.k.runs(row.first_key, next, kv_head, 1),
+                    problem_.v.runs(row.first_key, next, kv_head, 1)},
+                   kStepsPerPanel * ceil_div(queries.size(), kPanel));
+    }
     scores_.begin_tile(row, head, queries, keys);
     for (int64_t i = 0; i < queries.size(); i += kPanel) {
       const Range some = queries.part(queries.begin + i, kPanel);
@@ -69,13 +89,16 @@ class alignas(kCacheLine) Forward {
       if (panel.keys.empty()) continue;
       const int64_t j = panel.keys.begin - keys.begin;
       const bool begun = seen.begin < keys.begin;
+      ahead_.step();
       scores_.compute(panel, k_.from(j, 0), packed_q_ + i * problem_.q.width());
+      ahead_.step();
       problem_.silu ? silu(panel, i) : softmax(panel, i, begun);
       if (problem_.cutoff) {
         scores_.draw(panel);
         scores_.drop(panel, weights_);
       }
       const Matrix<float> sums = sums_.from(i, 0);
+      ahead_.step();
       multiply(some.size(), columns, panel.keys.size(), Left::columns(weights_),
                Right::rows(v_.from(j, 0)), sums, begun ? sums : Matrix<float>{});
     }
@@ -134,6 +157,7 @@ class alignas(kCacheLine) Forward {
 
   const Problem& problem_;
   Scores scores_;
+  Prefetcher ahead_;
   Matrix<float> k_, v_, sums_, weights_;
   float *packed_q_, *greatest_, *totals_;
 };
@@ -147,13 +171,12 @@ void forward(const Problem& problem, const Heads& out, float* log_sums, int thre
   plan.run([&](int thread, size_t index) {
     const FlushDenormals flush;
     const Task& task = plan.tasks()[index];
-    for (int64_t unit = task.units.begin; unit < task.units.end; ++unit) {
-      const Row& row = problem.rows[unit / problem.heads];
-      const Range queries{0, row.queries};
+    task.for_units(problem.rows, problem.heads, [&](const Row& row, int64_t head, const Row* next) {
+      if (next) workers[thread].expect(*next, row, head, out);
       for (int64_t i = task.part * task.block; i < row.queries; i += task.parts * task.block) {
-        workers[thread].run(row, unit % problem.heads, queries.part(i, task.block), out, log_sums);
+        workers[thread].run(row, head, Range{0, row.queries}.part(i, task.block), out, log_sums);
       }
-    }
+    });
   });
 }
 

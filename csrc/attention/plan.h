@@ -17,6 +17,16 @@ struct Task {
   int64_t parts;
   int64_t longest;  // the most keys in any of its rows
   double cost;
+
+  // Calls body(row, head, next) for each unit. `next` is the row after, if the task has it too.
+  template <class Body>
+  void for_units(const std::vector<Row>& rows, int64_t heads, Body body) const {
+    const Row* last = &rows[(units.end - 1) / heads];
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      const Row* row = &rows[unit / heads];
+      body(*row, unit % heads, row < last ? row + 1 : nullptr);
+    }
+  }
 };
 
 // A block is a multiple of this, so that it starts a panel in every build.
