@@ -23,6 +23,8 @@ SUITES = [
     "sparse_step",
     "dropout_add",
     "attention",
+    "transformer",
+    "sasrec",
     "packing",
     "along_rows",
     "group",
