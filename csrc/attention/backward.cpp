@@ -174,9 +174,9 @@ class alignas(kCacheLine) Backward {
   void read_queries(const Row& row, int64_t head, Range queries) {
     const int64_t first = row.first_query + queries.begin, count = queries.size();
     problem_.q.read(first, count, head, q_, problem_.scale);
-    pack_queries(q_, count, problem_.q.width(), packed_q_);
+    pack_columns(q_, count, problem_.q.width(), packed_q_);
     given_.out_grad.read(first, count, head, out_grad_, problem_.kept_scale);
-    pack_queries(out_grad_, count, problem_.v.width(), packed_out_grad_);
+    pack_columns(out_grad_, count, problem_.v.width(), packed_out_grad_);
     if (!problem_.silu) {
       const float* log_sums = given_.log_sums + head * problem_.query_items + first;
       for_vectors<float>(0, count, [&](int64_t i, auto lanes) {

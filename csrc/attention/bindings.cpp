@@ -1,10 +1,13 @@
 // From the NamedTuples of ops/attention/_call.py to a checked Problem.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
 
 #include "attention/attention.h"
+#include "attention/short_layer.h"
 #include "core/array.h"
-#include "core/scratch.h"
 
 namespace padless::attention {
 namespace {
@@ -23,6 +26,14 @@ struct GradientsFields {
   PADLESS_FIELDS(q, k, v, bias)
 };
 
+struct LayerFields {
+  std::vector<Array> weights;
+  int64_t heads;
+  float eps1, eps2;
+  bool norm_first, gelu;
+  PADLESS_FIELDS(weights, heads, eps1, eps2, norm_first, gelu)
+};
+
 Heads heads_of(const Array& array, const char* name, int64_t items, int64_t heads, int64_t width) {
   Heads found;
   with_float_type(array, [&]<class T>(T) {
@@ -37,10 +48,11 @@ Heads heads_of(const Array& array, const char* name, int64_t items, int64_t head
 }
 
 // Each offset is read once, so the rows stay valid whatever another thread writes.
-std::vector<Row> rows_of(const CallFields& call) {
-  const int64_t count = call.k_offsets.numel() - 1;
-  const int64_t* queries = call.q_offsets.optional<int64_t>("q's offsets", {count + 1});
-  const int64_t* keys = call.k_offsets.data<int64_t>("k's offsets", {count + 1});
+std::vector<Row> rows_of(const Array& q_offsets, const Array& k_offsets, int64_t query_items,
+                         int64_t key_items) {
+  const int64_t count = k_offsets.numel() - 1;
+  const int64_t* queries = q_offsets.optional<int64_t>("q's offsets", {count + 1});
+  const int64_t* keys = k_offsets.data<int64_t>("k's offsets", {count + 1});
   std::vector<Row> rows;
   rows.reserve(std::max<int64_t>(count, 0));
   int64_t query = 0, key = 0;
@@ -53,7 +65,7 @@ std::vector<Row> rows_of(const CallFields& call) {
     }
     query = query_end, key = key_end;
   }
-  if (!valid || query != call.q.size(0) || key != call.k.size(0)) {
+  if (!valid || query != query_items || key != key_items) {
     throw std::invalid_argument("offsets must rise from 0 to the number of values.");
   }
   return rows;
@@ -71,7 +83,7 @@ Problem problem_of(const CallFields& call, uint64_t seed, int cutoff) {
   return {heads_of(call.q, "q", queries, heads, width),
           heads_of(call.k, "k", keys, kv_heads, width),
           heads_of(call.v, "v", keys, kv_heads, v_width),
-          rows_of(call),
+          rows_of(call.q_offsets, call.k_offsets, queries, keys),
           heads,
           kv_heads,
           queries,
@@ -113,6 +125,41 @@ void run_backward(CallFields call, int64_t seed, int cutoff, Array out, Array lo
            like_output(problem, out_grad, "out's gradient"), gradients, threads);
 }
 
+void short_layer(LayerFields fields, Array x, Array offsets, bool causal, Array out, int threads) {
+  const std::vector<Array>& weights = fields.weights;
+  const int64_t items = x.size(0), width = x.size(1), hidden = weights.at(4).size(0);
+  if (std::min({width, hidden, fields.heads}) < 1 || width % fields.heads) {
+    throw std::invalid_argument("the layer's sizes are not valid.");
+  }
+  auto affine = [&](int index, int64_t outputs, int64_t inputs) {
+    const Array &weight = weights.at(2 * index), &bias = weights.at(2 * index + 1);
+    if (weight.size(0) != outputs) throw std::invalid_argument("a weight has the wrong shape.");
+    return Affine{weight.data<float>("a weight", {outputs, inputs}),
+                  bias.optional<float>("a bias", {outputs})};
+  };
+  const ShortLayer layer{width,
+                         hidden,
+                         affine(0, 3 * width, width),
+                         affine(1, width, width),
+                         affine(2, hidden, width),
+                         affine(3, width, hidden),
+                         affine(4, width, 1),
+                         affine(5, width, 1),
+                         fields.eps1,
+                         fields.eps2,
+                         fields.norm_first,
+                         fields.gelu};
+  Problem problem{};
+  problem.rows = rows_of(offsets, offsets, items, items);
+  problem.heads = problem.kv_heads = fields.heads;
+  problem.query_items = problem.key_items = problem.farthest = items;
+  problem.nearest = causal ? 0 : -items;
+  problem.scale = 1 / std::sqrt(double(width / fields.heads));
+  problem.kept_scale = 1;
+  run_short_layer(layer, std::move(problem), x.data<float>("x", {items, width}),
+                  out.data<float>("out", {items, width}), threads);
+}
+
 }  // namespace
 }  // namespace padless::attention
 
@@ -121,6 +168,7 @@ namespace padless {
 void bind_attention(nb::module_& m) {
   def_kernel(m, "attention_forward", attention::run_forward);
   def_kernel(m, "attention_backward", attention::run_backward);
+  def_kernel(m, "short_layer", attention::short_layer);
 }
 
 }  // namespace padless

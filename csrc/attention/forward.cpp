@@ -44,7 +44,7 @@ class alignas(kCacheLine) Forward {
   void run(const Row& row, int64_t head, Range queries, const Heads& out, float* log_sums) {
     const int64_t first = row.first_query + queries.begin, count = queries.size();
     problem_.q.read(first, count, head, sums_, problem_.scale);
-    pack_queries(sums_, count, problem_.q.width(), packed_q_);
+    pack_columns(sums_, count, problem_.q.width(), packed_q_);
     for (int64_t i = 0; i < count; i += kWidth) {
       store(greatest_ + i, splat(std::numeric_limits<float>::lowest()));
       store(totals_ + i, Floats{});

@@ -30,7 +30,7 @@ struct Panel {
 };
 
 // Writes the transpose of `rows` [count, depth] as a packed right operand.
-inline void pack_queries(Matrix<const float> rows, int64_t count, int64_t depth, float* packed) {
+inline void pack_columns(Matrix<const float> rows, int64_t count, int64_t depth, float* packed) {
   for (int64_t i = 0; i < count; i += kWidth) {
     pack_transposed(rows.from(i, 0), count - i, depth, packed, i);
   }

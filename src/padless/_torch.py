@@ -253,6 +253,25 @@ def own_parameters(module: torch.nn.Module) -> Mapping[str, Any]:
         return dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
+_any_global_hook = _find("torch.nn.modules.module", "_has_any_global_hook", _assume_true)
+
+
+def only_runs_forward(module: torch.nn.Module) -> bool:
+    """Whether a call of the module would run its class's `forward`, and nothing else."""
+    try:
+        return not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or module._compiled_call_impl
+            or "forward" in module.__dict__
+            or _any_global_hook()
+        )
+    except AttributeError:
+        return False
+
+
 # Process groups.
 
 

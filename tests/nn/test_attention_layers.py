@@ -1,11 +1,18 @@
+import contextlib
 import copy
+import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
-from support import assert_near
+from support import assert_near, strided
+from torch.nn.utils import parametrize
 
 from padless import Ragged, nn
+from padless._backend import CPU_BUILDS
+from padless.nn import _transformer
+from padless.ops.attention import attend
 
 LENGTHS, WIDTH = [5, 2, 7, 1], 9
 PADDING = torch.arange(WIDTH) >= torch.tensor(LENGTHS)[:, None]
@@ -177,14 +184,65 @@ def test_each_dropout_acts_in_training_alone(site):
     assert_near(ours.eval()(x, lengths=[WIDTH] * 2), before)
 
 
-def test_submodules_are_called_on_the_real_items_alone():
-    layer, seen = nn.TransformerEncoderLayer(12, 2, 20, batch_first=True).eval(), []
-    layer.linear1.register_forward_hook(lambda _, given, out: seen.append(out.shape))
-    layer.dropout2 = torch.nn.Threshold(torch.inf, 0)
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"activation": "gelu", "bias": False, "layer_norm_eps": 0.1}], ids=str
+)
+@pytest.mark.parametrize("sizes", [(12, 2, 20), (67, 1, 3), (32, 4, 70)], ids=str)
+def test_short_inference_is_one_call_with_the_same_result(backend, sizes, options, norm_first):
+    options = options | {"batch_first": True, "norm_first": norm_first}
+    ours, theirs = (m.eval() for m in twins("TransformerEncoderLayer", *sizes, **options))
+    x = torch.randn(4, WIDTH, sizes[0])
+    rows = Ragged.from_lengths(x[~PADDING], [0, *LENGTHS])
+    for mask in (None, CAUSAL):
+        expected = theirs.double()(x.double(), mask, PADDING)[~PADDING]
+        with torch.no_grad(), mock.patch.object(_transformer, "attend", wraps=attend) as by_steps:
+            assert_near(ours(rows, is_causal=mask is not None).values, expected, 2e-5)
+        assert by_steps.called == (backend.name not in CPU_BUILDS)
     with torch.no_grad():
-        out = layer(torch.randn(4, WIDTH, 12), src_key_padding_mask=PADDING)
-        layer.linear2.weight.normal_()
-    assert seen == [(sum(LENGTHS), 20)] and out[PADDING].eq(0).all()
+        assert_near(ours(rows.with_values(strided(rows.values)), CAUSAL).values, expected, 2e-5)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", ["self_attn", "linear1", "norm2", "dropout1"])
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "global hook", "forward", "subclass"])
+def test_parts_that_were_changed_are_still_called(change, name, grad):
+    layer, seen = nn.TransformerEncoderLayer(12, 2, 20, batch_first=True).eval(), []
+    part, x = getattr(layer, name), torch.randn(4, WIDTH, 12)
+    kind, expected = type(part), layer(x, None, PADDING)
+
+    def note(module, given, *_):
+        if module is part:
+            seen.append(len(given[0].values if name == "self_attn" else given[0]))
+
+    def forward(module, *given, **options):
+        note(module, given)
+        return kind.forward(module, *given, **options)
+
+    with contextlib.ExitStack() as hooks, torch.set_grad_enabled(grad):
+        if change == "forward":
+            part.forward = functools.partial(forward, part)
+        elif change == "subclass":
+            part.__class__ = type("Changed", (kind,), {"forward": forward})
+        elif change == "global hook":
+            hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(note))
+        else:
+            (part.register_forward_hook if change == "hook" else part.register_forward_pre_hook)(
+                note
+            )
+        assert_near(layer(x, None, PADDING), expected)
+    assert seen == [sum(LENGTHS)]
+
+
+def test_parametrized_weights_are_used():
+    pair = twins("TransformerEncoderLayer", 12, 2, 20, batch_first=True)
+    for layer in pair:
+        for part, name in ((layer.self_attn, "in_proj_weight"), (layer.self_attn.out_proj, "bias")):
+            parametrize.register_parametrization(part, name, torch.nn.Tanh())
+    x = torch.randn(2, WIDTH, 12)
+    expected = pair[1].eval()(x)
+    with torch.no_grad():
+        assert_near(pair[0].eval()(x), expected)
 
 
 def test_autocast_and_float64():
@@ -196,6 +254,7 @@ def test_autocast_and_float64():
         assert_near(ours(x).values, expected, 3e-2)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["ragged", "lengths", "mask", "dense"])
 def test_the_encoder_compiles_to_one_graph(kind):
     torch.compiler.reset()

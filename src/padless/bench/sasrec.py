@@ -45,7 +45,9 @@ def run(settings: Settings) -> Iterator[Row]:
     for workload in settings.chosen(HISTORIES):
         row = _next_item.step_row("A training step of SASRec", SASRec, workload, settings)
         peaks = {
-            f"{name} peak MB": peak_megabytes(partial(_step, name, workload, settings), settings.device)
+            f"{name} peak MB": peak_megabytes(
+                partial(_step, name, workload, settings), settings.device
+            )
             for name in ("padless", "padded, plain loss")
         }
         yield replace(row, notes=peaks)

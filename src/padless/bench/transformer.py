@@ -40,7 +40,9 @@ def run(settings: Settings) -> Iterator[Row]:
 def _row(workload: Tokens, train: bool, settings: Settings) -> Row:
     sizes, lengths = (workload.width, workload.heads, 4 * workload.width), workload.lengths
     ours, theirs = (
-        library.TransformerEncoderLayer(*sizes, batch_first=True).to(settings.device, settings.dtype)
+        library.TransformerEncoderLayer(*sizes, batch_first=True).to(
+            settings.device, settings.dtype
+        )
         for library in (padless.nn, nn)
     )
     theirs.load_state_dict(ours.state_dict())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from padless import _torch
 from padless._core.checks import Integers, check_probability, differ
 from padless._core.dtypes import widened
 from padless.nn._attention_input import Unpadded, check_input, read_masks, read_rows, zero_padding
@@ -49,8 +50,11 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         and `value`. If `query` is `key`, or the call is causal, that is the queries' padding too:
         it is skipped, and gives zeros.
         """
-        first, projection = self.batch_first, self.out_proj
-        out_weight = projection.weight
+        dense = type(query) is type(key) is type(value) is Tensor and lengths is None
+        if dense and need_weights and (attn_mask is not None or not is_causal):
+            given = key_padding_mask, True, attn_mask, average_attn_weights, is_causal
+            return super().forward(query, key, value, *given)  # type: ignore[arg-type]
+        first, out_weight = self.batch_first, output_weight(self)
         check_input(_OP, "query", query, self.embed_dim, out_weight)
         if key is not query or value is not key or not self.kdim == self.vdim == self.embed_dim:
             check_input(_OP, "key", key, self.kdim, out_weight)
@@ -79,36 +83,47 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         if value is not key:
             values = read_rows(_OP, "value", value, first, lengths, masks.padding)
 
-        q, k, v = self._project(queries.rows.values, keys.rows.values, values.rows.values)
-        q_offsets, k_offsets = queries.rows.offsets, keys.rows.offsets
-        if self.bias_k is not None or self.add_zero_attn:
-            k, v, k_offsets = self._with_extra_keys(k, v, k_offsets)
-        p = self.dropout if self.training else 0.0
-        if p:
-            check_probability(_OP, "dropout", p)
-        options = masks.causal, None, self.head_dim**-0.5, float(p), "softmax"
-        call = Call(q, k, v, q_offsets, k_offsets, None, None, *options)  # type: ignore[arg-type]
-
+        flat = queries.rows.values, keys.rows.values, values.rows.values
+        call = self._call_for(*flat, queries.rows.offsets, keys.rows.offsets, masks.causal)
         weights = None
         if need_weights or masks.attn_mask is not None:
             out, weights = self._attend_padded(call, masks.attn_mask, queries, keys)
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             out = attend(call)
-        out = functional.linear(out.flatten(1), out_weight, projection.bias)
-        return queries.like_input(out), weights if need_weights else None
+        return queries.like_input(self._join_heads(out)), weights if need_weights else None
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
-        """q, k and v, as `[N, heads, D]`."""
-        weight, bias = self.in_proj_weight, self.in_proj_bias
+    def _call_for(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        q_offsets: Tensor,
+        k_offsets: Tensor,
+        causal: bool,
+    ) -> Call:
+        """Project flat inputs into heads."""
+        weight, bias = weights_of(self, "in_proj_weight", "in_proj_bias")
         shape = self.num_heads, self.head_dim
         if weight is not None and query is key and key is value:
-            return functional.linear(query, weight, bias).view(query.shape[0], 3, *shape).unbind(1)
-        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = separate if weight is None else weight.chunk(3)
-        biases = (None, None, None) if bias is None else bias.chunk(3)
-        parts = zip((query, key, value), weights, biases, strict=True)
-        return [functional.linear(*part).view(part[0].shape[0], *shape) for part in parts]
+            packed = functional.linear(query, weight, bias)
+            q, k, v = packed.view(query.shape[0], 3, *shape).unbind(1)
+        else:
+            separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+            weights = separate if weight is None else weight.chunk(3)
+            biases = (None, None, None) if bias is None else bias.chunk(3)
+            parts = zip((query, key, value), weights, biases, strict=True)
+            q, k, v = (functional.linear(*part).view(part[0].shape[0], *shape) for part in parts)
+        if self.bias_k is not None or self.add_zero_attn:
+            k, v, k_offsets = self._with_extra_keys(k, v, k_offsets)
+        if p := self.dropout if self.training else 0.0:
+            check_probability(_OP, "dropout", p)
+        scale = self.head_dim**-0.5
+        return Call(q, k, v, q_offsets, k_offsets, None, None, causal, None, scale, p, "softmax")
+
+    def _join_heads(self, out: Tensor) -> Tensor:
+        projection = _torch.own_modules(self)["out_proj"]
+        return functional.linear(out.flatten(1), *weights_of(projection, "weight", "bias"))
 
     def _count_extra_keys(self) -> int:
         return (self.bias_k is not None) + bool(self.add_zero_attn)
@@ -172,6 +187,18 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
                 f"{queries.rows.shape[0]} rows, got shape {list(mask.shape)}."
             )
         return list(mask.shape[-2:])
+
+
+def weights_of(module: nn.Module, first: str, second: str) -> tuple[Any, Any]:
+    """Two of its attributes, found quickly if they are still parameters."""
+    own = _torch.own_parameters(module)
+    if first in own and second in own:
+        return own[first], own[second]
+    return getattr(module, first), getattr(module, second)
+
+
+def output_weight(attention: nn.Module) -> Tensor:
+    return weights_of(_torch.own_modules(attention)["out_proj"], "weight", "bias")[0]
 
 
 def _check_like_key(value: Any, key: Any) -> None:

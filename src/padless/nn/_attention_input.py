@@ -198,7 +198,7 @@ class Unpadded(NamedTuple):
         if self.grid is None:
             return self.rows.with_values(values)
         if self.places is None:
-            out = values.unflatten(0, self.grid)
+            out = values.view(*self.grid, values.shape[1])
             return out if self.batch_first else out.transpose(0, 1).contiguous()
         if self.batch_first:
             return segments.to_grid(values, *self.places, self.grid, 0)
@@ -230,9 +230,15 @@ def read_rows(
         offsets, places = segments.running_sum((~padding).sum(1)), (~padding).nonzero().unbind(1)  # type: ignore[assignment]
         values = segments.from_grid(x, *places, batch_first)
     else:
-        offsets, places = torch.arange(grid[0] + 1, device=x.device) * grid[1], None
+        offsets, places = _equal_offsets(*grid, x.device), None
         values = (x if batch_first else x.transpose(0, 1)).flatten(0, 1)
     return Unpadded(Ragged._trusted(values, offsets), grid, batch_first, places)
+
+
+def _equal_offsets(rows: int, steps: int, device: torch.device) -> Tensor:
+    if tracing() or steps == 0:
+        return torch.arange(rows + 1, device=device) * steps
+    return torch.arange(0, rows * steps + 1, steps, device=device)
 
 
 def zero_padding(out: Tensor, padding: Tensor | None, batch_first: bool) -> Tensor:

@@ -1,16 +1,20 @@
 """`TransformerEncoderLayer` and `TransformerEncoder`: torch's, on the real items alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from padless import _torch
 from padless._core.checks import Integers
-from padless.nn._attention import MultiheadAttention
+from padless._core.route import tracing
+from padless.nn._attention import MultiheadAttention, output_weight, weights_of
 from padless.nn._attention_input import Masks, check_input, read_masks, read_rows, zero_padding
 from padless.nn._module import Module
+from padless.nn._short_layer import run_if_short
+from padless.ops.attention import attend
 from padless.ops.dropout_add import dropout, dropout_add
 from padless.ragged import Ragged
 
@@ -66,37 +70,76 @@ class TransformerEncoderLayer(Module, nn.TransformerEncoderLayer):
         `is_causal` needs no mask. The padding that `lengths` or `src_key_padding_mask` marks is
         skipped, and gives zeros.
         """
-        op, attention = "TransformerEncoderLayer", self.self_attn
+        op, parts = "TransformerEncoderLayer", _torch.own_modules(self)
+        attention = parts["self_attn"]
         first = attention.batch_first
-        check_input(op, "src", src, attention.embed_dim, attention.out_proj.weight)
+        check_input(op, "src", src, attention.embed_dim, output_weight(attention))
         masks = read_masks(op, src, src, src_mask, src_key_padding_mask, is_causal, lengths, first)
         if not masks.unpadded:
             out = super().forward(src, masks.attn_mask, src_key_padding_mask, masks.causal)  # type: ignore[arg-type]
             return zero_padding(out, masks.padding, first)
 
         given = read_rows(op, "src", src, first, lengths, masks.padding)
-        rows, x = given.rows, given.rows.values
+        x, offsets = given.rows.values, given.rows.offsets
+        short = (
+            None if masks.attn_mask is not None else run_if_short(self, x, offsets, masks.causal)
+        )
+        if short is not None:
+            return given.like_input(short)
+        norm1, norm2, drop1, drop2 = (
+            parts["norm1"],
+            parts["norm2"],
+            parts["dropout1"],
+            parts["dropout2"],
+        )
         if self.norm_first:
-            x = _add(self.dropout1, _attend(attention, rows, self.norm1(x), masks), x)
-            x = _add(self.dropout2, self._feed_forward(self.norm2(x)), x)
+            x = _add(drop1, _attend(attention, _norm(norm1, x), offsets, masks), x)
+            x = _add(drop2, self._feed_forward(parts, _norm(norm2, x)), x)
         else:
-            x = self.norm1(_add(self.dropout1, _attend(attention, rows, x, masks), x))
-            x = self.norm2(_add(self.dropout2, self._feed_forward(x), x))
+            x = _norm(norm1, _add(drop1, _attend(attention, x, offsets, masks), x))
+            x = _norm(norm2, _add(drop2, self._feed_forward(parts, x), x))
         return given.like_input(x)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.linear2(_add(self.dropout, self.activation(self.linear1(x)), None))
+    def _feed_forward(self, parts: Mapping[str, nn.Module], x: Tensor) -> Tensor:
+        x, activation = _linear(parts["linear1"], x), self.activation
+        unshared = activation is functional.relu and _is_plain(parts["linear1"], nn.Linear)
+        x = x.relu_() if unshared else activation(x)
+        return _linear(parts["linear2"], _add(parts["dropout"], x, None))
 
 
-def _attend(attention: nn.Module, rows: Ragged, x: Tensor, masks: Masks) -> Tensor:
-    rows = Ragged._trusted(x, rows.offsets)
+# Calling the layer's parts as modules costs as much as their work on one short sequence. So these
+# do the work of each that has not been replaced or given hooks, and call the others.
+
+
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and not tracing() and _torch.only_runs_forward(module)
+
+
+def _linear(module: nn.Module, x: Tensor) -> Tensor:
+    if _is_plain(module, nn.Linear):
+        return functional.linear(x, *weights_of(module, "weight", "bias"))
+    return module(x)
+
+
+def _norm(module: Any, x: Tensor) -> Tensor:
+    if _is_plain(module, nn.LayerNorm):
+        weights = weights_of(module, "weight", "bias")
+        return torch.layer_norm(x, module.normalized_shape, *weights, module.eps)  # type: ignore[call-arg]
+    return module(x)
+
+
+def _attend(module: Any, x: Tensor, offsets: Tensor, masks: Masks) -> Tensor:
+    if masks.attn_mask is None and _is_plain(module, MultiheadAttention):
+        call = module._call_for(x, x, x, offsets, offsets, masks.causal)
+        return module._join_heads(attend(call))
+    rows = Ragged._trusted(x, offsets)
     options = {"attn_mask": masks.attn_mask, "is_causal": masks.causal}
-    return attention(rows, rows, rows, need_weights=False, **options)[0].values
+    return module(rows, rows, rows, need_weights=False, **options)[0].values
 
 
-def _add(drop: nn.Module, x: Tensor, residual: Tensor | None) -> Tensor:
-    """`drop(x) + residual`, in one pass where `drop` is still torch's Dropout."""
-    if type(drop) is not nn.Dropout:
+def _add(drop: Any, x: Tensor, residual: Tensor | None) -> Tensor:
+    """`drop(x) + residual`."""
+    if type(drop) is not nn.Dropout or not (tracing() or _torch.only_runs_forward(drop)):
         x = drop(x)
     elif drop.training and drop.p:
         return dropout(x, drop.p) if residual is None else dropout_add(x, residual, drop.p)
@@ -144,7 +187,7 @@ class TransformerEncoder(Module, nn.TransformerEncoder):
         op, layers = "TransformerEncoder", list(self.layers)
         attention: Any = layers[0].self_attn
         first = attention.batch_first
-        check_input(op, "src", src, attention.embed_dim, attention.out_proj.weight)
+        check_input(op, "src", src, attention.embed_dim, output_weight(attention))
         foreign = not all(isinstance(layer, TransformerEncoderLayer) for layer in layers)
         masks = read_masks(
             op, src, src, mask, src_key_padding_mask, bool(is_causal), lengths, first, foreign

@@ -11,12 +11,12 @@ from padless.ops.attention._reference import host_offsets
 
 
 def forward(call: Call) -> Result:
-    result = empty_result(call)
+    result, threads = empty_result(call), torch.get_num_threads()
     try:
-        native().attention_forward(*_arguments(call), *result, torch.get_num_threads())
-    except ValueError:
+        native().attention_forward(call, *_dropout(call), *result, threads)
+    except ValueError:  # asking the kernel about the strides is quicker than asking torch
         host_offsets(call)  # which says what is wrong with them, if they were overwritten
-        raise
+        native().attention_forward(_with_strides(call), *_dropout(call), *result, threads)
     return result
 
 
@@ -26,7 +26,8 @@ def backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
     q, k, v = (pooled_empty(x.shape) for x in call[:3])  # type: ignore[union-attr]
     bias = None if call.bias is None else call.bias.new_empty(call.bias.shape)
     native().attention_backward(
-        *_arguments(call),
+        _with_strides(call),
+        *_dropout(call),
         _readable(result.out),
         result.log_sums,
         _readable(out_grad),
@@ -37,11 +38,14 @@ def backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
     return Gradients(q.to(dtype), k.to(dtype), v.to(dtype), bias)
 
 
-def _arguments(call: Call) -> tuple[Call, int, int]:
-    q, k, v, q_offsets, k_offsets, bias, seed = call[:7]
-    dense = (x if x is None else x.contiguous() for x in (q_offsets, k_offsets, bias))
-    call = Call(_readable(q), _readable(k), _readable(v), *dense, *call[6:])  # type: ignore[arg-type, call-arg]
-    return (call, 0, 0) if seed is None else (call, key := int(seed), cutoff(key, call.dropout_p))
+def _dropout(call: Call) -> tuple[int, int]:
+    """The seed and the cutoff."""
+    return (0, 0) if call.seed is None else (seed := int(call.seed), cutoff(seed, call.dropout_p))
+
+
+def _with_strides(call: Call) -> Call:
+    dense = [x if x is None else x.contiguous() for x in call[3:6]]  # type: ignore[union-attr]
+    return Call(*map(_readable, call[:3]), *dense, *call[6:])  # type: ignore[arg-type]
 
 
 def _readable(x: Tensor) -> Tensor:
