@@ -14,13 +14,18 @@ import ratings
 import torch
 import torch.distributed as dist
 from metrics import auc
-from movielens import BATCH, Model, predict
+from movielens import BATCH, WIDTH, Model, predict
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.parallel import DistributedDataParallel
 
 from padless.distributed import CheckpointError, Cluster, ClusterError, shard_embeddings, to_local
 
 LR = 3e-3
+POLICIES = {
+    "admit_after": "a film gets a row once it has been trained on in N steps",
+    "ttl": "a film loses its row after N steps without a use",
+    "capacity": "keep the rows of at most N films",
+}
 
 
 def train(cluster: Cluster, args: argparse.Namespace) -> None:
@@ -31,7 +36,11 @@ def train(cluster: Cluster, args: argparse.Namespace) -> None:
     viewers = len(data.films)
     order = [rows for _ in range(args.epochs) for rows in torch.randperm(viewers).split(BATCH)]
 
-    shard_embeddings(model.films, cluster, min_rows=0, optimizer="adam", lr=LR)
+    policies = {name: getattr(args, name) for name in POLICIES if getattr(args, name)}
+    if policies:
+        model.films.to("meta")  # so that the table starts with no rows
+    options = {"optimizer": "adam", "lr": LR, "init_std": 0.1} | policies
+    shard_embeddings(model.films, cluster, min_rows=0, **options)
     optimizer = torch.optim.Adam(model.parameters(), lr=LR)
     try:
         saved = cluster.load(args.checkpoint)
@@ -56,12 +65,15 @@ def train(cluster: Cluster, args: argparse.Namespace) -> None:
         cluster.step()
         if cluster.steps % args.save_every == 0 or cluster.steps == len(order):
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            cluster.save(args.checkpoint, extra=state)
+            cluster.save(args.checkpoint, extra=state, delta=True)
             report(cluster, f"step {cluster.steps} of {len(order)} saved")
         if cluster.steps == args.kill_at and cluster.rank == 0 and attempt() == 0:
             report(cluster, f"step {cluster.steps}: killing rank 0")
             os.kill(os.getpid(), signal.SIGKILL)
 
+    counts = model.films.table.counts()
+    megabytes = counts.rows * 3 * WIDTH * 4 / 1e6  # a row, and Adam's two moments
+    report(cluster, f"{counts.rows} rows in {megabytes:.1f} MB, after {counts.evictions} evictions")
     to_local(model)
     cluster.close()
     if cluster.rank == 0:
@@ -133,10 +145,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a CSV file, as for movielens.py")
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
     parser.add_argument("--epochs", type=int, default=2)
+    for name, meaning in POLICIES.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    for name, least in {"trainers": 1, "servers": 0, "save_every": 1}.items():
-        if getattr(args, name) < least:
+    for name, least in {
+        "trainers": 1,
+        "servers": 0,
+        "save_every": 1,
+        **dict.fromkeys(POLICIES, 1),
+    }.items():
+        if getattr(args, name) is not None and getattr(args, name) < least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
 
     if dist.is_torchelastic_launched():

@@ -124,7 +124,7 @@ def test_memory_is_reused_however_many_ids_pass():
         cluster.step()
     assert layer.table.counts() == (100, 9950, 9850, 0, 300)
     kinds = cluster._engine._shards[0]._stores["item"].kinds
-    assert [each.index.end() for each in kinds.values()] == [150, 450]
+    assert [each.index.end() for each in kinds.values()] == [150, 400]
 
 
 def test_a_step_counts_once_and_only_with_a_gradient():

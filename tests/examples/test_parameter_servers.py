@@ -14,6 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "parameter_servers.py"
 
 def run_example(*args):
     command = [sys.executable, EXAMPLE, "--trainers=1", "--epochs=5", "--save-every=4", *args]
+    command += ["--admit-after=2", "--ttl=3", "--capacity=7"]
     environment = {name: value for name, value in os.environ.items() if name != "PADLESS_BACKEND"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as launcher:
         try:
@@ -32,6 +33,7 @@ def test_torchrun_resumes_after_a_kill_and_ends_with_the_same_bits(tmp_path):
     killed, calm = tmp_path / "killed", tmp_path / "calm"
     output = run_example(f"--data={data}", f"--checkpoint={killed}", "--servers=1", "--kill-at=6")
     assert output[1:3] == ["step 6: killing rank 0", "resumed from step 4"]
+    assert output[-2].startswith("7 rows")
     assert float(output[-1].removeprefix("test AUC")) > 0.95
 
     run_example(f"--data={data}", f"--checkpoint={calm}", "--servers=0")

@@ -1,5 +1,6 @@
 """Sharded tables on an endless stream of ids: what the policies cost, their memory, and deltas."""
 
+import itertools
 import multiprocessing
 import statistics
 import tempfile
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from padless.bench._harness import Row, Settings
+from padless.bench._harness import Row, Settings, race
 from padless.bench._workloads import zipf_ids
 from padless.bench.distributed import resident_bytes
 from padless.distributed import Cluster
@@ -75,9 +76,14 @@ def _cost_rows(name: str, new: float, dim: int, settings: Settings) -> Iterator[
         for key, (step, _) in trainers.items():
             times[key].append(step(ids))
     ms = {key: statistics.median(each[70:]) for key, each in times.items()}
+    widths = itertools.pairwise([dim, 256, 256, 1])
+    tower = nn.Sequential(*(nn.Sequential(nn.Linear(*each), nn.ReLU()) for each in widths))
+    pooled = torch.randn(BAGS, dim, requires_grad=True)
+    dense = race({"dense": lambda: tower(pooled).sum().backward()}, settings)["dense"]
     for key in POLICIES:
         notes = {
             "cost": f"{ms[key] / ms['none'] - 1:+.0%}",
+            "with an MLP's step": f"{(ms[key] - ms['none']) / (ms['none'] + dense):+.0%}",
             "slowest / median": f"{max(times[key][70:]) / ms[key]:.1f}x",
             "the same, no policy": f"{max(times['none'][70:]) / ms['none']:.1f}x",
         }

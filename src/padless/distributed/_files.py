@@ -90,7 +90,7 @@ def read_stores(
                 yield None
         for rows in store.kinds.values():
             rows.added = 0
-            rows.index.mark_saved()
+        store.mark_saved()
 
 
 def read_ids(

@@ -130,8 +130,7 @@ class Shard:
 
     def _on_mark_saved(self, *_: Any) -> None:
         for store in self._stores.values():
-            for rows in store.kinds.values():
-                rows.index.mark_saved()
+            store.mark_saved()
 
     def _on_load(self, _: Call, requests: Requests) -> None:
         self._loading = {}

@@ -1,6 +1,6 @@
 """One shard's part of one table. It knows nothing of other shards, or of how ids reach it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,23 @@ _ZEROS = -2  # in place of a row, this makes the kernel read zeros
 _MAX_RESERVED = 2**21  # ids
 
 
+class Found(NamedTuple):
+    """Where some ids are.
+
+    Attributes:
+        rows: The row of each id, or -1 for the `missing`.
+        absent: In a table with admission, the positions of those.
+        places: The row of each of those among the candidates, or -1 for the `uncounted`.
+    """
+
+    ids: Tensor
+    rows: Tensor
+    missing: int
+    absent: Any = None
+    places: Any = None
+    uncounted: int = 0
+
+
 class Store:
     """Rows with their optimizer state, and the counts of the ids that wait to be admitted.
 
@@ -38,12 +55,12 @@ class Store:
         self.steps = self.clock = self.evictions = self.deletions = 0
         self.rows, self._shards = Rows(spec.parts), shards
         self.kinds = {"rows": self.rows}
-        self._last: tuple[Tensor, Tensor, int] | None = None  # a lookup's ids, and their `find`
+        self._last: Found | None = None  # of the last use, until anything changes
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
         """Take a definition that has the same layout."""
-        self.spec, self._rule, self._parts = spec, spec.rule, spec.parts
+        self.spec, self._rule, self._parts, self._last = spec, spec.rule, spec.parts, None
         self._initializer = spec.seed, initial_scale(spec.init_std), spec.initial_values
         self.rows.index.set_ordered(spec.evicts, self.clock)
         if spec.admit_after == 1:
@@ -56,24 +73,26 @@ class Store:
 
     def read(self, ids: Tensor, purpose: str, name: str, out: Tensor) -> None:
         """Write one part's entry for each id to `out`."""
-        rows, missing = self._find(ids)
+        found = self._find(ids, purpose in (PREFETCH, TRAIN))
+        rows = found.rows
         if purpose != READ:
-            if missing and purpose == TRAIN and self.spec.admit_after == 1:
-                missing = self._create(ids, rows, missing)
             if self.spec.evicts:
                 self.rows.index.touch(rows, self.clock, None)
-            self._last = ids, rows, missing
+            if purpose == TRAIN and self.spec.admit_after == 1:
+                self._create(ids, rows, found.missing)
+                found = found._replace(missing=0)
+            self._last = found
         if name != WEIGHT:
             out.fill_(self._parts[name].initial)[rows >= 0] = self.rows[name][rows[rows >= 0]]
             return
-        if missing and (self.spec.admit_after > 1 or self.spec.padding):
-            rows = self._with_zeros(ids, rows, purpose in (PREFETCH, TRAIN))
+        if found.missing and (self.spec.admit_after > 1 or self.spec.padding):
+            rows = self._with_zeros(found, purpose in (PREFETCH, TRAIN))
         threads = torch.get_num_threads()
         native().read_rows(self.rows[WEIGHT], rows, ids, *self._initializer, out, threads)
 
     def write(self, ids: Tensor, values: Tensor) -> None:
         """Set the rows of distinct ids, which admits them."""
-        rows, missing = self._find(ids)
+        rows, missing = self.rows.find(ids)
         self._create(ids, rows, missing)
         self.rows.index.touch(rows, self.clock, None)
         self.rows[WEIGHT].index_copy_(0, rows, values)
@@ -89,15 +108,19 @@ class Store:
 
     def update(self, lr: float, ids: Tensor, grads: Tensor, distinct: bool, scale: float) -> None:
         """Take one step, with `scale` times the sum of each id's gradients, which it may change."""
-        if self.spec.admit_after > 1:
-            rows, grads = self._admit(*((ids, grads) if distinct else sum_by_id(ids, grads)))
+        if self.spec.admit_after > 1 and not distinct:
+            (ids, grads), distinct = sum_by_id(ids, grads), True
+        found = self._find(ids, True)
+        rows = found.rows
+        if not (found is self._last and self.spec.evicts):  # or else the lookup has done it
+            self.rows.index.touch(rows, self.clock, None)
+        if found.absent is None:
+            self._create(ids, rows, found.missing)
         else:
-            rows, missing = self._find(ids)
-            self._create(ids, rows, missing)
-            if not distinct:
-                rows, grads = sum_by_id(rows, grads)
+            rows, grads = self._admit(found, grads)
+        if not distinct:
+            rows, grads = sum_by_id(rows, grads)
         self.steps += 1
-        self.rows.index.touch(rows, self.clock, None)
         rule = self._rule._replace(lr=lr)
         self._apply(rule, rows, grads if scale == 1 else grads.mul_(scale))
         if rule.momentum:  # which keeps every row moving, as it does in padless.optim
@@ -116,8 +139,12 @@ class Store:
                 each.index.expire(self.clock - self.spec.ttl) for each in self.kinds.values()
             ]
             self.evictions += expired[0]
-            self._last = None
-        self.clock += 1
+        self.clock, self._last = self.clock + 1, None
+
+    def mark_saved(self) -> None:
+        self._last = None
+        for rows in self.kinds.values():
+            rows.index.mark_saved()
 
     def oldest(self, kind: str, count: int | None) -> list[Any]:
         """How many ids there are of a kind, and the `[step, ids]` of the least recently used.
@@ -134,18 +161,22 @@ class Store:
         self.kinds[kind].index.evict(count)
         self.evictions += count if kind == "rows" else 0
 
-    def _find(self, ids: Tensor) -> tuple[Tensor, int]:
+    def _find(self, ids: Tensor, trains: bool) -> Found:
         # A step mostly brings the very ids of the last lookup.
-        if self._last and np.array_equal(ids.numpy(), self._last[0].numpy()):
-            return self._last[1:]
-        return self.rows.find(ids)
+        found = self._last
+        if found is None or not np.array_equal(ids.numpy(), found.ids.numpy()):
+            found = Found(ids, *self.rows.find(ids))
+        if trains and found.missing and self.spec.admit_after > 1 and found.absent is None:
+            absent = np.flatnonzero(found.rows.numpy() < 0)
+            its_ids = torch.from_numpy(ids.numpy().take(absent))
+            return Found(*found[:3], absent, *self.kinds["candidates"].find(its_ids))
+        return found
 
-    def _create(self, ids: Tensor, rows: Tensor, missing: int) -> int:
-        """Give initial rows to the ids whose row is -1. Return how many are then missing: none."""
+    def _create(self, ids: Tensor, rows: Tensor, missing: int) -> None:
+        """Give initial rows to the ids whose row is -1. They start as used and changed."""
         if missing:
             self._last = None
             self.rows.add(ids, rows, missing, self.clock, self._initialize)
-        return 0
 
     def _initialize(self, rows: Tensor, ids: Tensor) -> None:
         kernels, threads = native(), torch.get_num_threads()
@@ -158,45 +189,42 @@ class Store:
                 array if part.row_shape else array[:, None], rows, part.initial, threads
             )
 
-    def _with_zeros(self, ids: Tensor, rows: Tensor, trains: bool) -> Tensor:
-        """`rows`, with -1 left only for the ids that read their initial row."""
-        marked = rows.numpy().copy()
-        absent = np.flatnonzero(marked < 0)
-        its_ids = ids.numpy()[absent]
-        if self.spec.admit_after > 1:
-            marked[absent] = _ZEROS
-            candidates = self.kinds["candidates"]
-            if trains and len(candidates):  # this step's gradient will admit those one short
-                places = candidates.find(torch.from_numpy(its_ids))[0].numpy()
-                due = candidates["count"].numpy()[places] >= self.spec.admit_after - 1
-                marked[absent[due & (places >= 0)]] = -1
+    def _with_zeros(self, found: Found, trains: bool) -> Tensor:
+        """The rows, with -1 left only for the ids that read their initial row."""
+        rows = found.rows.numpy()
+        marked = rows + (rows >> 63 if self.spec.admit_after > 1 else 0)  # -1 becomes _ZEROS
+        if trains and found.absent is not None:  # this step's gradient admits those one short
+            counted, counts = self._counted(found)
+            marked[found.absent[counted[counts + 1 >= self.spec.admit_after]]] = -1
         for padding in self.spec.padding:
-            marked[absent[its_ids == padding]] = _ZEROS
+            marked[(found.ids.numpy() == padding) & (rows < 0)] = _ZEROS
         return torch.from_numpy(marked)
 
-    def _admit(self, ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-        """Count this step for distinct ids with no row. Return the admitted rows and gradients."""
-        rows, missing = self._find(ids)
-        if not missing:
-            return rows, grads
-        candidates, self._last = self.kinds["candidates"], None
-        absent = np.flatnonzero(rows.numpy() < 0)
-        its_ids = torch.from_numpy(ids.numpy()[absent])
-        places, unseen = candidates.find(its_ids)
-        candidates.add(its_ids, places, unseen, self.clock, self._zero_counts)
-        candidates.index.touch(places, self.clock, None)
-        all_counts = candidates["count"].numpy()
-        counts = all_counts[places.numpy()] = all_counts[places.numpy()] + 1
-        due = np.flatnonzero(counts >= self.spec.admit_after)
-        rows.numpy()[absent] = _ZEROS
-        rows.numpy()[absent[due]] = -1
-        self._create(ids, rows, len(due))
-        candidates.index.remove(torch.from_numpy(places.numpy()[due]))
-        kept = torch.from_numpy(np.flatnonzero(rows.numpy() >= 0))
-        return rows.index_select(0, kept), grads.index_select(0, kept)
+    def _counted(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the absent ids are candidates, and their counts."""
+        counted = np.flatnonzero(found.places.numpy() >= 0)
+        return counted, self.kinds["candidates"]["count"].numpy()[found.places.numpy()[counted]]
 
-    def _zero_counts(self, places: Tensor, _: Tensor) -> None:
-        self.kinds["candidates"]["count"].numpy()[places.numpy()] = 0
+    def _admit(self, found: Found, grads: Tensor) -> tuple[Tensor, Tensor]:
+        """Count this step for distinct ids with no row. Return the admitted rows and gradients."""
+        candidates, places, self._last = self.kinds["candidates"], found.places, None
+        counted, counts = self._counted(found)
+        candidates["count"].numpy()[places.numpy()[counted]] = counts + 1
+        due = counted[counts + 1 >= self.spec.admit_after]
+        rows = found.rows.numpy()
+        rows += rows >> 63
+        rows[found.absent[due]] = -1
+        self._create(found.ids, found.rows, len(due))
+        candidates.index.remove(torch.from_numpy(places.numpy()[due]))
+        places.numpy()[due] = _ZEROS
+        candidates.index.touch(places, self.clock, None)
+        its_ids = torch.from_numpy(found.ids.numpy().take(found.absent))
+        candidates.add(its_ids, places, found.uncounted, self.clock, self._count_once)
+        kept = torch.from_numpy(np.flatnonzero(rows >= 0))
+        return found.rows.index_select(0, kept), grads.index_select(0, kept)
+
+    def _count_once(self, places: Tensor, _: Tensor) -> None:
+        self.kinds["candidates"]["count"].numpy()[places.numpy()] = 1
 
     def _apply(self, rule: Rule, rows: Tensor, grads: Tensor) -> None:
         parts = {name: self.rows[name] for name in self._parts}
