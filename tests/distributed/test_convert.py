@@ -272,12 +272,13 @@ def test_sharding_walks_the_model_a_fixed_number_of_times(monkeypatch, kind):
 def test_a_frozen_table_exports_to_onnx_with_the_rows_of_unseen_ids():
     class Both(nn.ModuleDict):
         def forward(self, ids):
-            return self["each"](ids), self["bags"](ids)
+            return self["each"](ids) + self["uniform"](ids), self["bags"](ids)
 
     cluster = Cluster.local()
     model = Both(
         {
             "each": cluster.embedding("a", 3),
+            "uniform": cluster.embedding("b", 3, initializer="uniform"),
             "bags": cluster.embedding_bag("a", 3, "sum", padding_idx=-1),
         }
     )
@@ -291,3 +292,19 @@ def test_a_frozen_table_exports_to_onnx_with_the_rows_of_unseen_ids():
     each, bags = map(torch.from_numpy, session.run(None, {"ids": ids.numpy()}))
     assert torch.equal(each, model(ids)[0])
     assert_near(bags, model(ids)[1])
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_overlap_fetches_for_weighted_shared_and_sequence_columns(encoded):
+    def run(overlaps):
+        torch.manual_seed(0)
+        model = shard_embeddings(Model(), cluster := Cluster.local(2))
+        layers = [model.context, model.history, model.text]
+        batches = [[(layer, layer.encode(BATCH) if encoded else BATCH) for layer in layers]] * 3
+        for pairs in cluster.overlap(batches, list, staleness=0) if overlaps else batches:
+            context, history, _ = (layer(batch) for layer, batch in pairs)
+            (context.sin().sum() + history.values.sum()).backward()
+            cluster.step()
+        return model()
+
+    assert_near(run(True), run(False))

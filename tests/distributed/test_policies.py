@@ -152,6 +152,18 @@ def test_a_frozen_layer_keeps_its_rows_alive_and_evaluation_does_not():
     assert layer.table.ids().tolist() == [1]
 
 
+def test_a_reused_row_starts_with_ftrls_initial_state():
+    cluster, ids = Cluster.local(), torch.tensor([1, 2, 1])
+    layer = cluster.embedding("item", 2, optimizer="ftrl", learning_rate=0.5, capacity=1)
+    states = []
+    for id_ in ids:
+        layer(id_[None]).sum().backward()
+        cluster.step()
+        states.append(contents(cluster))
+    assert_close(states[2], states[0], rtol=0, atol=0)
+    assert_close(states[0]["item accumulator"], torch.full((1, 2), 1.1))
+
+
 def test_momentum_moves_only_the_rows_that_remain():
     cluster = Cluster.local()
     layer = cluster.embedding("item", 1, init_std=0, optimizer="sgd", lr=1, momentum=0.5)

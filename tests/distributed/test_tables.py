@@ -29,6 +29,8 @@ OPTIMIZERS = [
     ("rowwise_adagrad", padless.optim.RowwiseAdagrad, {}),
     ("adam", padless.optim.Adam, {"amsgrad": True, "betas": (0.8, 0.9)}),
     ("adamw", padless.optim.AdamW, {}),
+    ("ftrl", padless.optim.Ftrl, {"l1_regularization_strength": 0.5, "beta": 0.1}),
+    ("ftrl", padless.optim.Ftrl, {"learning_rate_power": -0.3, "l2_regularization_strength": 1}),
 ]
 
 

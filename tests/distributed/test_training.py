@@ -121,6 +121,7 @@ def assert_same_weights(model, plain):
     [
         *[("clip_grad_norm_", (0.3, order)) for order in (2, 1, 3.5, math.inf)],
         ("clip_grad_norm_", (1e9,)),
+        ("clip_grad_value_", (0.05,)),
     ],
 )
 def test_clipping_takes_in_the_tables(name, arguments):

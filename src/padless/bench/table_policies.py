@@ -52,7 +52,7 @@ def _batch(step: int, new: float) -> Tensor:
 def _trainer(dim: int, policies: dict[str, int]) -> tuple[Callable[[Tensor], float], Cluster]:
     """A function that takes one step of Adagrad, and returns its time in ms."""
     cluster, upstream = Cluster.local(SHARDS), torch.randn(BAGS, dim)
-    layer = cluster.embedding_bag("item", dim, "sum", **policies)  # type: ignore[arg-type]
+    layer = cluster.embedding_bag("item", dim, "sum", **policies)
 
     def step(ids: Tensor) -> float:
         start = time.perf_counter()
@@ -64,7 +64,7 @@ def _trainer(dim: int, policies: dict[str, int]) -> tuple[Callable[[Tensor], flo
 
 
 def _cost_rows(name: str, new: float, dim: int, settings: Settings) -> Iterator[Row]:
-    trainers = {key: _trainer(dim, each) for key, each in ({"none": {}} | POLICIES).items()}
+    trainers = {key: _trainer(dim, POLICIES.get(key, {})) for key in ("none", *POLICIES)}
     for _, cluster in trainers.values():  # so that each is at its capacity from the start
         table = cluster.tables["item"]
         for ids in torch.arange(CAPACITY).split(BAGS * BAG_SIZE):

@@ -31,7 +31,7 @@ class Embedding(nn.Module):
     Example:
         >>> from padless.distributed import Cluster, shard_embeddings
         >>> layer = Embedding(2, embeddings_initializer="ones", combiner="sum")
-        >>> layer = shard_embeddings(layer, Cluster.local(), optimizer="sgd")
+        >>> layer = shard_embeddings(layer, Cluster.local(), optimizer="ftrl")
         >>> layer(torch.tensor([[5, 2**40, 5]])).tolist()
         [[3.0, 3.0]]
     """

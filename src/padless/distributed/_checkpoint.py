@@ -33,7 +33,8 @@ def save(
     Args:
         base: For a delta, the folder that the shards last saved or loaded.
     """
-    leads, parents = engine.rank == 0, []
+    leads = engine.rank == 0
+    parents: list[Manifest] = []
 
     def begin() -> tuple[str, bool]:
         name = _directory.new_folder(path, step, locks)

@@ -147,8 +147,8 @@ class Cluster:
             name: The table's. Layers that give the same one share the table.
             padding_idx: An id that gets no gradient, and whose row starts as zeros.
             max_norm: Longer rows are scaled down to this length as they are read.
-            options: `optimizer`: "sgd", "adagrad" (the default), "rowwise_adagrad", "adam" or
-                "adamw", with `lr` and its other arguments as in `padless.optim`.
+            options: `optimizer`: "sgd", "adagrad" (the default), "rowwise_adagrad", "adam",
+                "adamw" or "ftrl", with `lr` and its other arguments as in `padless.optim`.
                 `dtype`. For new rows, `init_std` (by default `1 / sqrt(dim)`) or `initializer`:
                 a name such as "uniform", a number, or a function that fills a tensor.
                 `admit_after`: the steps in which an id must be trained on to get a row.
@@ -261,6 +261,11 @@ class Cluster:
             That norm before clipping, with the tables' gradients averaged over the trainers.
         """
         return self._gradients.clip_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+
+    @serialized
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        """Clamp the gradients of dense parameters, and every table's averaged gradient."""
+        self._gradients.clip_value(parameters, clip_value)
 
     @serialized
     def unscale_(

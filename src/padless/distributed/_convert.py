@@ -49,8 +49,8 @@ class Use(NamedTuple):
     obstacle: str | None  # why it cannot be sharded
 
     @property
-    def frozen(self) -> FrozenTable | None:
-        """The table of a growing layer from `unsharded_layer`."""
+    def frozen(self) -> Any:
+        """The FrozenTable of a growing layer from `unsharded_layer`, or else None."""
         return self.layer.table if isinstance(self.layer, _layers.TableLayer) else None
 
     @property
@@ -272,7 +272,7 @@ def _upload(cluster: Cluster, table: ShardedTable, use: Use) -> None:
 
 def _shard_layer(layer: Any, table: ShardedTable) -> None:
     if isinstance(layer, _layers.TableLayer):
-        weight = layer.table.weight
+        weight = layer.get_buffer("table.weight")
         layer.__class__ = next(kind for kind, its in _FROZEN.items() if its is type(layer))
         del layer.table
     else:

@@ -96,8 +96,10 @@ class Engine(ABC):
         """Wait for the round trips in the background, in order: up to `last`, or else all."""
         with self.lock:
             while self._in_flight and (last is None or last in self._in_flight):
-                self._in_flight[0].exception()  # if this is interrupted, it is still in flight
-                self._in_flight.popleft().result()
+                first = self._in_flight[0]
+                first.exception()  # if this is interrupted, it is still in flight
+                if first in self._in_flight:  # or else a signal handler's call has taken it
+                    self._in_flight.popleft().result()
 
     def gather(self, purpose: str, work: Callable[[], Any]) -> list[Any]:
         """Every trainer's result of `work()`, as JSON data. If one raises an error, all do."""

@@ -142,7 +142,7 @@ def _from_shards(wanted: Sequence[Wanted], training: bool, dtype: torch.dtype) -
 
 def _pull(lookups: dict[ShardedTable, Lookup]) -> dict[ShardedTable, tuple[Lookup, Tensor]]:
     """The rows of each lookup, in one round trip to each cluster."""
-    found = {}
+    found: dict[ShardedTable, tuple[Lookup, Tensor]] = {}
     for engine in dict.fromkeys(table._engine for table in lookups):
         its = {table: lookup for table, lookup in lookups.items() if table._engine is engine}
         rows = joined_rows(engine.ask_all([request_for(engine, its)])[0])

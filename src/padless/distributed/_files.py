@@ -63,10 +63,10 @@ def _contents(store: Store, buckets: range, delta: bool) -> Iterator[tuple[int, 
     for first, last in pairwise(
         buckets.start + len(buckets) * i // files for i in range(files + 1)
     ):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for kind, (order, starts) in listed.items():
-            rows = order[starts[first] : starts[last]].long()
-            its = store.kinds[kind].export(rows, LAST_USED in columns[kind])
+            chosen = order[starts[first] : starts[last]].long()
+            its = store.kinds[kind].export(chosen, LAST_USED in columns[kind])
             if delta:
                 ids, ascending = removed[kind]
                 its[REMOVED] = ids[slice(*np.searchsorted(ascending, [first, last]))]
@@ -121,7 +121,8 @@ def _by_kind(
     def length(name: str) -> int:
         return tensors[name].numel() if name in tensors else 0
 
-    expected, names = {}, {}
+    expected: dict[str, Any] = {}
+    names = {}
     for kind, columns in columns_of(spec).items():
         prefix = _PREFIXES[kind]
         count = rows if kind == "rows" else length(prefix + IDS)

@@ -47,8 +47,9 @@ class Gradients:
         if not (order := float(order)) > 0:
             raise ValueError(f"{op}: norm_type must be above 0, got {order}.")
         parameters = _with_gradients(parameters)
-        dense = optim.clip_grad_norm_(parameters, math.inf, order)  # which only measures them
-        norms = torch.tensor([dense.item(), self._norm(order)], dtype=torch.float64, device="cpu")
+        tables = self._norm(order)
+        dense = optim.clip_grad_norm_(parameters, math.inf, order, error_if_nonfinite)  # measures
+        norms = torch.tensor([dense.item(), tables], dtype=torch.float64, device="cpu")
         norm = torch.linalg.vector_norm(norms, order)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"{op}: the total norm of order {order} is non-finite: {norm}.")
@@ -56,6 +57,11 @@ class Gradients:
         for parameter in parameters if self._staged != 1 else ():
             _values(parameter).detach().mul_(self._staged)
         return norm.to(dense.device, dense.dtype)
+
+    def clip_value(self, parameters: Any, clip_value: float) -> None:
+        clip_value = check_amount("Cluster.clip_grad_value_", "clip_value", clip_value)
+        optim.clip_grad_value_(_with_gradients(parameters), clip_value)
+        self._stage(None, clip_value)
 
     def unscale(self, scaler: Any, optimizer: torch.optim.Optimizer | None) -> None:
         if not scaler.is_enabled():

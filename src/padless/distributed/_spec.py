@@ -139,6 +139,7 @@ def revised_spec(
     dtype = given.pop("dtype", None) or (DTYPES[old.dtype] if old else torch.get_default_dtype())
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{op}: dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
+    fields: dict[str, Any]
     fields = old._asdict() if old else {"seed": _table_seed(seed, name), "init_std": None}
     fields |= {"name": name, "dim": check_integer(op, "dim", dim, 1, 2**24)}
     initializer = given.pop("initializer", None)
