@@ -50,6 +50,7 @@ def define_op(
     fake: Callable[..., Any],
     backward: Callable[[BackwardPass], Any] | None = None,
     save: Callable[[Any, Any], tuple[Any, Sequence[Tensor | None]]] | None = None,
+    constants: Callable[[Any, Any], Sequence[Tensor | None]] | None = None,
     reference: Callable[[Any], Any] | None = None,
     onnx: Callable[..., Any] | None = None,
     flops: Callable[..., int] | None = None,
@@ -68,6 +69,8 @@ def define_op(
         backward: Gives the gradients.
         save: `save(call, result)` returns the call, with None for each tensor that `backward` does
             not need, and other tensors to keep. By default the whole call is kept.
+        constants: `constants(call, result)` gives the results that are there for `backward`
+            alone, and through which no gradient flows.
         reference: The op in plain PyTorch. It stands in for `backward` under `create_graph=True`
             and `vmap`, and needs the whole call to have been kept.
         onnx: Takes the same arguments, and computes the result from operators that ONNX has.
@@ -77,7 +80,7 @@ def define_op(
             recorded graph may be run on other strides.
     """
     return lambda function: Op(
-        name, function, fake, backward, save, reference, onnx, flops, mutates, contiguous
+        name, function, fake, backward, save, constants, reference, onnx, flops, mutates, contiguous
     )
 
 
@@ -91,6 +94,7 @@ class Op(Generic[P, R]):
         fake: Callable[..., Any],
         backward: Any,
         save: Any,
+        constants: Any,
         reference: Any,
         onnx: Callable[..., Any] | None,
         flops: Any,
@@ -101,7 +105,7 @@ class Op(Generic[P, R]):
         returns = hints.pop("return")
         self._function: Callable[..., Any] = function
         self._backward, self._save, self._reference = backward, save, reference
-        self._name, self._flops = name, flops
+        self._name, self._flops, self._constants = name, flops, constants
         parameters = inspect.signature(function).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._signature = Fields(_as_tuple, hints, defaults)
@@ -129,6 +133,8 @@ class Op(Generic[P, R]):
             self._apply = _torch.quick_apply(node)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if kwargs:
+            raise TypeError(f"{self._name} takes its arguments by position, got {list(kwargs)}")
         if self._backward is not None and torch.is_grad_enabled():
             tensors: list[Any] = []
             rest = self.fields.split(args[0], tensors)
@@ -179,7 +185,11 @@ class Op(Generic[P, R]):
     def _set_up(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         (call,), tensors = self._signature.unflatten(iter(inputs)), list[Any]()
         rest = self.fields.split(call, tensors)
-        self._keep(ctx, call, self._unflatten_result(output), rest, tensors)
+        result = self._unflatten_result(output)
+        self._keep(ctx, call, result, rest, tensors)
+        if self._constants is not None:
+            constants = self._constants(call, result)
+            ctx.mark_non_differentiable(*(each for each in constants if each is not None))
         ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
         places = (None if tensor is None else at for at, tensor in enumerate(tensors))
         ctx.places = self.fields.flatten(self.fields.join(rest, places))

@@ -10,7 +10,14 @@ from padless._core.define import BackwardPass, define_op
 from padless._core.route import kernels, needs_reference_backward
 from padless.ops.recurrent import _onnx, _reference, _supplied, _torch
 from padless.ops.recurrent._buffers import empty_gradients, empty_result, map_floats, map_weights
-from padless.ops.recurrent._layer import KEEP_GATES, Gradients, Layer, Result, Upstream
+from padless.ops.recurrent._layer import (
+    KEEP_GATES,
+    KEEP_STATES,
+    Gradients,
+    Layer,
+    Result,
+    Upstream,
+)
 from padless.ops.recurrent._route import choose_route
 from padless.ops.recurrent.cells import CELLS
 
@@ -34,6 +41,13 @@ def gradients(layer: Layer, given: Upstream) -> Gradients:
 
 def _save(layer: Layer, result: Result) -> tuple[Layer, tuple[Tensor | None, ...]]:
     return layer, (result.states, result.gates)
+
+
+def _not_asked_for(layer: Layer, result: Result) -> tuple[Tensor | None, ...]:
+    return (
+        None if layer.keep >= KEEP_STATES else result.states,
+        None if layer.keep >= KEEP_GATES else result.gates,
+    )
 
 
 def _gradients_of_layer(given: BackwardPass) -> Layer:
@@ -61,6 +75,7 @@ def _flops(layer: Layer) -> int:
     "recurrent_layer",
     fake=empty_result,
     save=_save,
+    constants=_not_asked_for,
     backward=_gradients_of_layer,
     onnx=_onnx.forward,
     flops=_flops,
