@@ -121,7 +121,8 @@ def assume_general(size: Any) -> int:
         with contextlib.suppress(AttributeError):  # the export then fails where it needs this
             known = size.node.shape_env
             for special in (0, 1):
-                known.axioms.update(dict(known.get_implications((size != special).node.expr)))
+                differs: Any = size != special
+                known.axioms.update(dict(known.get_implications(differs.node.expr)))
     return size
 
 

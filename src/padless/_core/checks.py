@@ -66,7 +66,7 @@ def check_integer(
     """Return `value` as an int. A traced size stays symbolic."""
     if not is_integer(value):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}.")
-    number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if least is not None and most is not None and not least <= number <= most:
         raise ValueError(f"{op}: {name} must be from {least} to {most}, got {number}.")
     if least is not None and number < least:

@@ -127,8 +127,10 @@ class Op(Generic[P, R]):
             names = self.fields.make._fields
             self._flag_at = names.index("for_backward") if "for_backward" in names else None
             self.registered.register_autograd(self._traced_backward, setup_context=self._set_up)
-            methods = {"forward": staticmethod(self._eager_forward)}
-            methods["backward"] = staticmethod(self._eager_backward)  # type: ignore[assignment]
+            methods = {
+                "forward": staticmethod(self._eager_forward),
+                "backward": staticmethod(self._eager_backward),
+            }
             node = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
             self._apply = _torch.quick_apply(node)
 

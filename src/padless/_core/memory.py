@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ def pooled_empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Te
     if size < _SMALLEST_POOLED or backend_for("cpu") not in CPU_BUILDS:
         return torch.empty(shape, dtype=dtype, device="cpu")
     memory = _torch.from_dlpack(native().scratch_tensor([(size + 3) // 4]))
-    return torch.empty(0, dtype=dtype, device="cpu").set_(memory.untyped_storage(), 0, shape)
+    empty: Any = torch.empty(0, dtype=dtype, device="cpu")  # the stubs of `set_` require strides
+    return empty.set_(memory.untyped_storage(), 0, shape)
 
 
 def prefer_huge_pages(table: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from padless.bench._workloads import SEQUENCES
 from padless.bench.recurrent import CELLS, ragged_row, twins
 
 # The shape of the input: steps, batch and features, or a cell's batch and features.
-PLAIN = [(cell, shape) for cell in CELLS for shape in ((1, 1, 64), (100, 4, 8), (50, 32, 128))]
+PLAIN: list[tuple[str, tuple[int, ...]]]
+PLAIN = list(product(CELLS, ((1, 1, 64), (100, 4, 8), (50, 32, 128))))
 PLAIN += [(f"{cell}Cell", (32, 64)) for cell in CELLS]
 
 

@@ -58,7 +58,7 @@ def accelerate(
     """
     kinds = _chosen_kinds(only)
     for name, layer in _layers("accelerate", model):
-        own = parametrize.type_before_parametrizations(layer)
+        own: Any = parametrize.type_before_parametrizations(layer)
         kind = next((each for each in own.__mro__ if each in _REPLACEMENTS), None)
         if kind is None or issubclass(own, _REPLACEMENTS[kind]):
             continue
@@ -150,7 +150,7 @@ def _for_subclass(own: type, kind: type) -> type:
         return _new_layer, (own, kind), layer.__getstate__()
 
     members = {"__module__": own.__module__, "__doc__": own.__doc__, "__reduce_ex__": reduce}
-    return type(own)(own.__name__, (own, between), members)  # type: ignore[misc]
+    return type(own)(own.__name__, (own, between), members)
 
 
 def _new_layer(own: type, kind: type) -> Any:

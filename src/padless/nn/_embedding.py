@@ -40,7 +40,7 @@ class Embedding(Module, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         # TorchScript compiles neither a Ragged in the signature nor the branch that it skips.
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             return _embed(self, input, _weight_of(self))
         else:
             return functional.embedding(
@@ -73,7 +73,7 @@ class EmbeddingBag(Module, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             return _pool_bags(self, input, _weight_of(self), offsets, per_sample_weights)
         else:
             return functional.embedding_bag(
@@ -173,7 +173,7 @@ def _renormalize(op: str, layer: Any, table: Tensor, batch: Ragged | Tensor) -> 
 
 def _needs_torch(table: Tensor, *others: Any) -> bool:
     """Whether only torch's own code knows these tensors, or can be recorded."""
-    if torch.jit.is_tracing() or _is_subclass(table):
+    if torch.jit.is_tracing() or _is_subclass(table):  # type: ignore[attr-defined]
         return True
     if isinstance(table, Tensor) and table.is_meta:  # which takes ids from any device
         return True

@@ -30,7 +30,7 @@ from padless.ops.recurrent import (
     serve,
     writable,
 )
-from padless.ops.segments import check_batch_sizes
+from padless.ops.segments import Layout, check_batch_sizes
 from padless.ragged import Ragged
 
 Sequences = Ragged | PackedSequence | Tensor
@@ -73,6 +73,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             return None
         if self.training and (self.recurrent_dropout or (self.dropout and layers > 1)):
             return None
+        layout: Layout
         if rows is not None:
             layout, batch, index = "ragged", rows._offsets.shape[0] - 1, rows._offsets
         elif self.batch_first:

@@ -146,7 +146,8 @@ class Group:
         if rows is not None and self.rule.momentum:  # which keeps every row moving, as in torch
             check_ids(self.op, rows, param.shape[0])
             dense = grad.new_zeros(param.shape, dtype=torch.promote_types(grad.dtype, torch.float))
-            rows, grad = None, dense.index_add_(0, rows, grad.to(dense.dtype))
+            grad = dense.index_add_(0, rows, grad.to(dense.dtype))
+            rows = None
         change = self.change(param, rows is not None)
         dtype = change.target.param.dtype
         if grad.dtype != dtype or param is not change.target.param:

@@ -26,7 +26,7 @@ class Walkable:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         values = copy.deepcopy(self.values, memo)
-        batch = type(self)(values, copy.deepcopy(self.offsets, memo))  # type: ignore[call-arg]
+        batch: Any = type(self)(values, copy.deepcopy(self.offsets, memo))  # type: ignore[call-arg]
         if values is self.values:
             batch._assignable = {"values", "offsets"}
         return batch

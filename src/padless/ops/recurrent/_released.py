@@ -46,8 +46,9 @@ def _layer(given: dict[str, Any], **more: Any) -> Layer:
         Weights(*own[: count // 2 * 2])._replace(peephole=own[-1] if count % 2 else None)
         for own in (flat[at : at + count] for at in range(0, len(flat), count))
     ]
-    same = {name: value for name, value in given.items() if name in Layer._fields}
-    return Layer(**same | {"weights": weights, "hidden": flat[1].shape[1]} | more)
+    fields = {name: value for name, value in given.items() if name in Layer._fields}
+    fields.update(weights=weights, hidden=flat[1].shape[1], **more)
+    return Layer(**fields)
 
 
 _library = torch.library.Library("padless", "FRAGMENT")

@@ -16,7 +16,7 @@ from padless._core.define import needs_grad
 from padless._core.dtypes import result_dtype, without_autocast
 from padless.ops import segments
 from padless.ops.recurrent import _torch
-from padless.ops.recurrent._buffers import map_floats
+from padless.ops.recurrent._buffers import map_floats, map_weights
 from padless.ops.recurrent._layer import Layer, Upstream
 from padless.ops.recurrent.cells import CELLS
 
@@ -88,10 +88,7 @@ def _trial(layer: Layer, training: bool) -> Layer:
     with torch.inference_mode(False):
         return layer._replace(
             x=random(*rows, inputs),
-            weights=[
-                w._make(None if each is None else random(*each.shape, scale=scale) for each in w)
-                for w in layer.weights
-            ],
+            weights=map_weights(lambda weight: random(*weight.shape, scale=scale), layer.weights),
             batch=batch,
             index=None if layer.index is None else index.clone(),
             h0=None if layer.h0 is None else random(*state),

@@ -4,6 +4,8 @@ On the CPU the `safe_` functions raise at once. On a GPU they return a copy that
 later call raises.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -53,7 +55,7 @@ def safe_offsets(op: str, offsets: Tensor, total: int) -> Tensor:
 def offsets_rise(offsets: Tensor, total: int, has_last: bool = True) -> bool:
     """Whether offsets on the CPU go from 0 to `total`, or towards it, and never fall."""
     if offsets.numel() <= _FEW:
-        values = offsets.tolist()
+        values: Any = offsets.tolist()
         never_fall = values == sorted(values)
     else:
         values = offsets.numpy()

@@ -163,7 +163,8 @@ def _before_backward(op: str, table: Tensor, spec: Any, has_last: bool, _: objec
             return None
         whole = spec._replace(offsets=_with_last(spec.offsets, has_last, total))
         call = LookupCall(op, [table], [rows], [width], [whole], [False])
-        of_table, of_weights = (grad is not None for grad in found)
+        flags: Any = [grad is not None for grad in found]
+        of_table, of_weights = flags
         lookups = [spec._replace(ids=False, offsets=False, weights=of_weights)]
         ours = differentiate(call, upstream[0], call._replace(tables=[of_table], lookups=lookups))
         return ours.tables[0], ours.lookups[0].weights

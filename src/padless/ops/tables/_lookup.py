@@ -87,7 +87,7 @@ def differentiate(
     """The backward pass by the reference, which can be batched or differentiated again."""
     # Where a table was not saved, its gradient does not depend on its values.
     zero = torch.zeros((), dtype=grad.dtype, device=grad.device)
-    tables = [
+    tables: list[Tensor | None] = [
         zero.expand(rows, width) if table is None else table
         for table, rows, width in zip(call.tables, call.rows, call.widths, strict=True)
     ]

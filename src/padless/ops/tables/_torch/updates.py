@@ -113,8 +113,8 @@ def _sgd(step: Step, batch: _Batch) -> None:
     if step.nesterov and not options["fused"]:
         grads = [grad.clone() for grad in grads]  # the foreach form adds to them
     buffers: Any = states[0] if states else [None] * len(params)
-    momentum = {"momentum": step.beta1, "dampening": 1 - step.one_minus_beta1}
-    sgd(params, grads, buffers, nesterov=step.nesterov, **momentum, **options)
+    options.update(momentum=step.beta1, dampening=1 - step.one_minus_beta1)
+    sgd(params, grads, buffers, nesterov=step.nesterov, **options)
 
 
 def _adagrad(step: Step, batch: _Batch) -> None:
