@@ -36,6 +36,20 @@ def test_other_suites_take_a_users_sizes(suite, capsys):
     assert "yours" in capsys.readouterr().out
 
 
+def test_the_torch_back_end_is_timed_on_a_users_sizes(capsys):
+    bench.main(["torch_backend", *QUICK, "--batch", "3", "--length", "4"])
+    assert "yours GRU" in capsys.readouterr().out
+
+
+def test_the_suites_of_fixed_sizes_run(monkeypatch, capsys):
+    monkeypatch.setattr("padless.bench.along_rows.ITEMS", 100)
+    monkeypatch.setattr("padless.bench.group.LOGS", {"few": 200})
+    bench.main(["along_rows", "group", "--seconds", "0.001"])
+    output = capsys.readouterr().out
+    assert "cumsum, one row, width 16" in output
+    assert "few events" in output
+
+
 def test_a_missing_peer_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     bench.main(["recurrent", *QUICK, "--batch", "2", "--length", "2"])

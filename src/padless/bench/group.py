@@ -9,9 +9,11 @@ import pyarrow as pa
 import padless
 from padless.bench._harness import Call, Row, Settings, race
 
+LOGS = {"million": 10**6, "ten million": 10**7}
+
 
 def run(settings: Settings) -> Iterator[Row]:
-    for name, events in (("million", 10**6), ("ten million", 10**7)):
+    for name, events in LOGS.items():
         if not settings.workloads or name in settings.workloads:
             yield _row(name, events, settings)
 
