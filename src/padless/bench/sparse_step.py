@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless import optim
+from padless import embedding, optim
 from padless.bench._bags import Lookups
 from padless.bench._harness import Call, Row, Settings, check_agreement, race
 from padless.bench._memory import peak_megabytes
@@ -26,6 +26,8 @@ def run(settings: Settings) -> Iterator[Row]:
             lookups = Lookups.of(workload, settings)
             for name in OPTIMIZERS:
                 yield from _rows(workload, lookups, name, settings)
+            if workload.tables == 1:
+                yield _with_target(workload, lookups, settings)
             del lookups
             if workload.name == "history":
                 yield from _growth(workload, settings)
@@ -65,6 +67,31 @@ def _check(
             table[rows] = values
     for label in ("in backward", "default"):
         check_agreement(f"{workload.name}, {name}, {label}", results[label], results["torch"])
+
+
+def _with_target(workload: Bags, lookups: Lookups, settings: Settings) -> Row:
+    """An Adagrad step in which the table is looked up again, for one id a bag."""
+    target = lookups.ids[0].values[: len(workload.lengths)]
+    upstream = torch.randn_like(lookups.in_padless())
+
+    def step(library: Any, **options: Any) -> Call:
+        own = lookups.trainable()
+        pooled = own.in_padless if library is optim else own.in_torch
+        look_up = embedding if library is optim else torch.nn.functional.embedding
+        optimizer = library.Adagrad(own.tables, lr=LR, **options, **_options("Adagrad", upstream))
+        return _step(
+            lambda: pooled() + look_up(target, own.tables[0], sparse=True), optimizer, upstream
+        )
+
+    calls = {
+        "padless": step(optim, step_in_backward=True),
+        "torch": step(torch.optim),
+        "ordinary step": step(optim),
+        "no target": _padless_step(lookups, "Adagrad", upstream, True),
+    }
+    ms = race(calls, settings)
+    notes = {label: f"{ms.pop(label):.3g}" for label in ("ordinary step", "no target")}
+    return Row("Adagrad step with a target, step_in_backward", workload.name, ms, notes=notes)
 
 
 def _growth(workload: Bags, settings: Settings) -> Iterator[Row]:
