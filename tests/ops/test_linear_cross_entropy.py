@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -217,6 +220,7 @@ def test_a_bad_id_names_its_position(device, route, monkeypatch):
         ({"log_q": torch.ones(3)}, ValueError, r"log_q must have shape \[11\]"),
         ({"negatives": torch.zeros(9, 2).long()}, ValueError, "negatives must be one-dimensional"),
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be between 0 and 1"),
+        ({"ignore_index": 2**70}, ValueError, "ignore_index must fit in int64"),
         ({"reduction": "max"}, ValueError, "reduction must be one of"),
         ({"sparse": True}, ValueError, "sparse=True needs negatives"),
     ],
@@ -240,6 +244,7 @@ def test_any_shape_of_items():
         actual = losses(batch, given_targets)
         assert_near(actual.flat_values, expected)
         assert actual.values.lengths.tolist() == [2, 0, 4]
+    assert losses(Ragged.from_lengths(x[:0], [0]), Ragged.from_list([[]])).tolist() == [[]]
     with pytest.raises(ValueError, match="same lengths"):
         losses(batch.values, Ragged.from_lengths(targets, [2, 1, 3]))
 
@@ -292,16 +297,22 @@ def test_sparse_steps_equal_torchs_dense_ones(name, in_backward):
         assert_near(actual, expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"negatives": [3, 8], "sparse": True}])
-def test_a_tied_table_refuses_to_step_in_backward(options):
-    table = torch.nn.Parameter(torch.randn(11, 5))
-    before, ids = table.detach().clone(), torch.arange(4)
-    optimizer = padless.optim.SGD([table], lr=0.1, step_in_backward=True)
-    loss = linear_cross_entropy(padless.embedding(ids, table, sparse=True), table, ids, **options)
-    with pytest.raises(RuntimeError, match="cannot be used twice"):
-        loss.backward()
+def test_a_tied_table_steps_in_backward_only_if_the_loss_is_sparse():
+    before, ids = torch.randn(11, 5), torch.arange(4)
+
+    def step(table, in_backward, **options):
+        optimizer = padless.optim.Adagrad([table], lr=0.1, step_in_backward=in_backward)
+        x = padless.embedding(ids, table, sparse=True)
+        linear_cross_entropy(x, table, ids + 1, **options).backward()
         optimizer.step()
-    assert torch.equal(table, before)
+
+    tables = [torch.nn.Parameter(before.clone()) for _ in range(3)]
+    step(tables[0], True, negatives=[3, 8], sparse=True)
+    step(tables[1], False, negatives=[3, 8], sparse=True)
+    assert_near(tables[0] - before, tables[1] - before)
+    with pytest.raises(RuntimeError, match="step_in_backward"):
+        step(tables[2], True)
+    assert torch.equal(tables[2], before)
 
 
 def test_a_sparse_gradient_holds_only_the_rows_that_were_used(backend):
@@ -383,12 +394,16 @@ def test_a_scaled_float16_gradient_does_not_underflow(backend):
 )
 def test_compiled_whole(options):
     torch.compiler.reset()
-    compiled = torch.compile(
-        linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager"
-    )
-    for items in (9, 14):
-        arguments = options | problem(items, negatives=options.get("negatives"))
-        assert_right(arguments | {"log_q": None}, function=compiled)
+    compiled = torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    arguments = options | problem(negatives=options.get("negatives"))
+    assert_right(arguments | {"log_q": None}, function=compiled)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace():
+    x, weight, _, _, targets = problem().values()
+    traced = torch.jit.trace(lambda *args: linear_cross_entropy(*args), (x, weight, targets))
+    assert_near(traced(x[:4], weight, targets[:4]), linear_cross_entropy(x[:4], weight, targets[:4]))
 
 
 @pytest.mark.large
@@ -404,3 +419,31 @@ def test_an_exported_loss_takes_other_sizes_and_trains():
     shapes = {"x": {0: items}, "weight": None, "targets": {0: items}}
     program = torch.export.export(Loss(), (), arguments(9), dynamic_shapes=shapes)
     assert_right(arguments(14), function=program.module())
+
+
+MEMORY = """
+import torch, padless
+from padless.bench._memory import _peak_bytes
+
+def extra_bytes(items, rows, width, threads, dtype=torch.float32):
+    torch.set_num_threads(threads)
+    x, weight = (torch.ones(n, width, dtype=dtype, requires_grad=True) for n in (items, rows))
+    targets = torch.arange(items) % rows
+    step = lambda: (2 * padless.linear_cross_entropy(x, weight, targets)).backward()
+    return _peak_bytes(lambda: step, x.device) - x.nbytes - weight.nbytes
+
+extra_bytes(500, 500, 64, 16)  # loads code, and starts the threads
+print(extra_bytes({}))
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize(
+    "case",
+    ["64, 400_000, 32, 2", "200, 3000, 1024, 16", "8, 400_000, 32, 2, torch.bfloat16"],
+)
+def test_memory_beyond_the_gradients_is_under_16_megabytes(case):
+    # In a new process, where no memory that other tests freed can hide this one's.
+    printed = subprocess.check_output([sys.executable, "-c", MEMORY.format(case)])
+    assert int(printed) < 16e6

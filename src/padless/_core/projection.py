@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from padless._core.checks import check_floats, check_same_device, differ
+from padless._core.checks import Integers, as_integers, check_floats, check_same_device, differ
 from padless._core.dtypes import autocasts, wide_dtype
 from padless._core.route import Route, route_for
 
@@ -37,6 +37,12 @@ def check_per_row(op: str, name: str, value: Tensor, weight: Tensor) -> None:
     check_same_device(op, name, value, "weight", weight)
 
 
+def as_ids(op: str, name: str, ids: Integers) -> Tensor:
+    """`as_integers`. Empty lists make a tensor of floats, so with no ids any dtype will do."""
+    empty = isinstance(ids, Tensor) and ids.is_floating_point() and ids.numel() == 0
+    return as_integers(op, name, ids.long() if empty else ids)  # type: ignore[union-attr]
+
+
 def projection_route(x: Tensor, weight: Tensor) -> Route:
     """The CPU kernels work in float32, on a table that is not empty and has 32-bit ids."""
     route = route_for(x, has_triton=False)
@@ -54,7 +60,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 def chunk_shape(x: Tensor, rows: int) -> tuple[int, int]:
     """How many items, and how many of a table's `rows`, the `torch` back end scores at a time."""
     # A CPU wants the scores in its cache, and an accelerator wants few launches.
-    scores = 2**18 if x.is_cpu else 2**25
+    scores = 2**20 // wide_dtype(x.dtype).itemsize if x.is_cpu else 2**25
     width = x.shape[1]
     items = min(max(scores // max(rows, width, 1), 128), max(x.shape[0], 1))
     return items, max(scores // max(items, width), 1)

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from padless._core.checks import (
     Integers,
-    as_integers,
     check_choice,
     check_integer,
     check_probability,
@@ -17,7 +16,8 @@ from padless._core.checks import (
 )
 from padless._core.define import needs_grad
 from padless._core.dtypes import result_dtype
-from padless._core.projection import check_per_row, check_projection, projection_route
+from padless._core.projection import as_ids, check_per_row, check_projection, projection_route
+from padless._torch import jit_tracing
 from padless.ops.linear_cross_entropy import _reference
 from padless.ops.linear_cross_entropy._call import OP, LossCall, Reduction
 from padless.ops.linear_cross_entropy._op import fused_loss
@@ -82,9 +82,11 @@ def linear_cross_entropy(
     if log_q is not None:
         check_per_row(OP, "log_q", log_q, weight)
     if negatives is not None:
-        negatives = as_integers(OP, "negatives", negatives).to(x.device)
+        negatives = as_ids(OP, "negatives", negatives).to(x.device)
     _check_options(weight, negatives, label_smoothing, reduction, sparse)
     ignore_index = check_integer(OP, "ignore_index", ignore_index)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"{OP}: ignore_index must fit in int64, got {ignore_index}.")
 
     # The CPU kernels read any mix of dtypes as they are.
     items = x.reshape(ids.shape[0], x.shape[-1]) if x.dim() != 2 else x
@@ -103,9 +105,12 @@ def linear_cross_entropy(
         float(label_smoothing),
         reduction,
         bool(sparse),
-        [early and needs_grad(x), early and needs_grad(weight), early and needs_grad(bias, log_q)],
+        early_x=early and needs_grad(x),
+        early_weight=early and needs_grad(weight),
+        early_bias=early and needs_grad(bias, log_q),
     )
-    if projection_route(x, weight) == "reference":
+    # torch.jit.trace cannot record an op with optional results.
+    if projection_route(x, weight) == "reference" or jit_tracing():
         loss: Any = _reference.linear_cross_entropy(call)
     else:
         loss = fused_loss(call).loss
@@ -128,7 +133,7 @@ def _flat_targets(targets: Tensor, x: Tensor) -> Tensor:
             f"got {list(targets.shape)}."
         )
     check_same_device(OP, "targets", targets, "x", x)
-    return as_integers(OP, "targets", targets.flatten())
+    return as_ids(OP, "targets", targets.flatten())
 
 
 def _check_options(

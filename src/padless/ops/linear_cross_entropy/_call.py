@@ -15,8 +15,8 @@ class LossCall(NamedTuple):
         x: `[N, D]`.
         targets: `[N]` int64.
         negatives: `[K]` int64.
-        early: Whether the forward pass finds the gradient of `x`, of `weight`, and of `bias` (which
-            is minus that of `log_q`), so that the backward pass has only to scale it.
+        early_x, early_weight, early_bias: Whether the forward pass finds this gradient, so that the
+            backward pass has only to scale it. That of `log_q` is minus that of `bias`.
         for_backward: Whether autograd records the call. `define_op` sets it.
     """
 
@@ -30,8 +30,14 @@ class LossCall(NamedTuple):
     label_smoothing: float
     reduction: Reduction
     sparse: bool
-    early: list[bool]
+    early_x: bool
+    early_weight: bool
+    early_bias: bool
     for_backward: bool = False
+
+    @property
+    def early(self) -> list[bool]:
+        return [self.early_x, self.early_weight, self.early_bias]
 
 
 class Results(NamedTuple):

@@ -55,7 +55,7 @@ def _backward(given: BackwardPass) -> LossCall:
     if upstream is None:
         return wanted._replace(x=None, weight=None, bias=None, log_q=None)
     needed = [wanted.x, wanted.weight, wanted.bias or wanted.log_q]
-    if needed == list(call.early):
+    if needed == call.early:
         found = _scale_early_gradients(given)
     else:
         found = _gradients(call, upstream.contiguous(), given.saved[0], needed)

@@ -7,12 +7,13 @@ from torch.nn import functional
 from padless import _torch
 from padless._core.checks import first_true
 from padless._core.dtypes import widened, without_autocast
-from padless._core.late_errors import check_contents
+from padless._core.late_errors import await_checks, check_contents
 from padless.ops.linear_cross_entropy._call import OP, LossCall
 
 
 def linear_cross_entropy(call: LossCall) -> Tensor:
     check_ids(call)
+    await_checks(call.targets)
     counted = call.targets != call.ignore_index
     x = torch.where(counted[:, None], widened(call.x), 0)
     with without_autocast(x):
@@ -28,11 +29,10 @@ def reduce(call: LossCall, losses: Tensor) -> Tensor:
     return losses.sum() / (call.targets != call.ignore_index).sum()
 
 
-def used_targets(call: LossCall) -> Tensor:
+def used_targets(targets: Tensor, negatives: Tensor | None, ignore_index: int) -> Tensor:
     """The targets, with a row that is used anyway, if possible, for each that is ignored."""
-    has_negatives = call.negatives is not None and call.negatives.shape[0] > 0
-    spare = call.negatives[0] if has_negatives else 0  # type: ignore[index]
-    return torch.where(call.targets == call.ignore_index, spare, call.targets)
+    spare = 0 if negatives is None or negatives.shape[0] == 0 else negatives[0]
+    return torch.where(targets == ignore_index, spare, targets)
 
 
 def check_ids(call: LossCall) -> None:
@@ -64,11 +64,12 @@ def _full(call: LossCall, x: Tensor) -> Tensor:
     if call.log_q is not None:
         logits = logits - call.log_q.to(x.dtype)
     log_p = logits.log_softmax(1)
-    return _smoothed(call, log_p.gather(1, used_targets(call)[:, None])[:, 0], log_p.mean(1))
+    targets = used_targets(call.targets, None, call.ignore_index)
+    return _smoothed(call, log_p.gather(1, targets[:, None])[:, 0], log_p.mean(1))
 
 
 def _sampled(call: LossCall, x: Tensor, negatives: Tensor) -> Tensor:
-    targets, items = used_targets(call), x.shape[0]
+    targets, items = used_targets(call.targets, negatives, call.ignore_index), x.shape[0]
     ids = torch.cat([targets, negatives])
     sparse = call.sparse and not _torch.functorch_active() and not x.is_meta
 

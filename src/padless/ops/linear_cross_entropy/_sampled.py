@@ -1,7 +1,7 @@
 """The gradient of a sampled loss's table, which only the targets and the negatives reach."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,20 @@ from padless.ops.tables import sum_by_id
 _MOST_HELD = 2**19  # elements of the targets' gradients
 
 
+class _Terms(NamedTuple):
+    """Row `targets[i]` gets `scales[i] * x[i]`, and row `negatives[j]` gets `rest[j]`."""
+
+    targets: Tensor
+    scales: Tensor
+    x: Tensor | None  # None stands for ones
+    negatives: Tensor
+    rest: Tensor
+    ignore_index: int
+    rows: int
+    sparse: bool
+    dtype: torch.dtype
+
+
 def table_gradient(call: LossCall, x: Tensor | None, of_targets: Tensor, rest: Tensor) -> Tensor:
     """The gradient of `weight`, or without `x` that of `bias`.
 
@@ -24,63 +38,67 @@ def table_gradient(call: LossCall, x: Tensor | None, of_targets: Tensor, rest: T
         rest: `[K, D]` or `[K]`, the gradient of each negative's row.
     """
     assert call.negatives is not None
-    rows, ids = call.weight.shape[0], torch.cat([used_targets(call), call.negatives])
-    ids = ids.clamp_(0, rows - 1)  # a device reports a bad id later
-    if x is None:
-        *used, sums = _sum_rows(ids, None, of_targets, rest[:, None], rows, call.sparse, rest.dtype)
-        sums = sums.view(-1)
-    else:
-        *used, sums = _sum_rows(ids, x, of_targets, rest, rows, call.sparse, call.weight.dtype)
+    rows, dtype = call.weight.shape[0], rest.dtype if x is None else call.weight.dtype
+    given = call.targets, of_targets, x, call.negatives, rest[:, None] if x is None else rest
+    *used, sums = _sum_terms(_Terms(*given, call.ignore_index, rows, call.sparse, dtype))
+    sums = sums.view(-1) if x is None else sums
     return _torch.sparse_rows(used[0], sums, (rows, *sums.shape[1:])) if call.sparse else sums
 
 
-def _fake(*args: Any) -> list[Tensor]:
-    ids, _, _, rest, rows, sparse, dtype = args
-    if not sparse:
-        return [rest.new_empty(rows, rest.shape[1], dtype=dtype)]
+def _empty_rows(terms: _Terms, count: int) -> Tensor:
+    return terms.rest.new_empty(count, terms.rest.shape[1], dtype=terms.dtype)
+
+
+def _fake(terms: _Terms) -> list[Tensor]:
+    if not terms.sparse:
+        return [_empty_rows(terms, terms.rows)]
     count = torch.library.get_ctx().new_dynamic_size()
-    return [ids.new_empty(count), rest.new_empty(count, rest.shape[1], dtype=dtype)]
+    return [terms.targets.new_empty(count), _empty_rows(terms, count)]
 
 
 @define_op("sampled_table_gradient", fake=_fake)
-def _sum_rows(
-    ids: Tensor,
-    x: Tensor | None,
-    scales: Tensor,
-    rest: Tensor,
-    rows: int,
-    sparse: bool,
-    dtype: torch.dtype,
-) -> list[Tensor]:
-    """Sum `cat([scales * x, rest])` by id, into the used ids and their rows, or a whole table."""
-    step = max(_MOST_HELD // max(rest.shape[1], 16), 1)
-    parts = _summed_parts(ids, x, scales, rest, step)
-    if sparse and scales.shape[0] <= step:
-        used, sums = next(parts)
-        return [used, sums.to(dtype)]
-    used = ids.unique() if sparse else ids
-    total = rest.new_empty(used.shape[0] if sparse else rows, rest.shape[1], dtype=dtype)
-    prefer_huge_pages(total).zero_()
-    for part, sums in parts:
-        total.index_add_(0, torch.searchsorted(used, part) if sparse else part, sums.to(dtype))
-    return [used, total] if sparse else [total]
+def _sum_terms(terms: _Terms) -> list[Tensor]:
+    """The used ids and their rows, or the whole table."""
+    step = max(_MOST_HELD // max(terms.rest.shape[1], 16), 1)
+    parts = _summed_parts(terms, step)
+    if terms.sparse and len(terms.targets) <= step:
+        ids, sums = next(parts)
+        return [ids, sums.to(terms.dtype)]
+    used = _used_ids(terms, step) if terms.sparse else None
+    total = prefer_huge_pages(_empty_rows(terms, terms.rows if used is None else len(used))).zero_()
+    for ids, sums in parts:
+        places = ids if used is None else torch.searchsorted(used, ids)
+        total.index_add_(0, places, sums.to(terms.dtype))
+    return [total] if used is None else [used, total]
 
 
-def _summed_parts(
-    ids: Tensor, x: Tensor | None, scales: Tensor, rest: Tensor, step: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """`step` items at a time. The last part has `rest` too."""
-    items = scales.shape[0]
-    for first in range(0, max(items, 1), step):
-        scale = scales[first : first + step, None]
-        count = scale.shape[0]
-        extra = rest if first + step >= items else rest[:0]
-        values = rest.new_empty(count + extra.shape[0], rest.shape[1])
-        values[count:] = extra
-        if x is None:
-            values[:count] = scale
+def _ids(terms: _Terms, first: int, count: int, others: Tensor) -> Tensor:
+    targets = used_targets(
+        terms.targets[first : first + count], terms.negatives, terms.ignore_index
+    )
+    return torch.cat([targets, others]).clamp_(0, terms.rows - 1)  # a device reports bad ids later
+
+
+def _used_ids(terms: _Terms, step: int) -> Tensor:
+    """In memory that follows the result, and not the number of items."""
+    used, first = terms.negatives, 0
+    while first < len(terms.targets):
+        count = max(step, len(used))
+        used, first = _ids(terms, first, count, used).unique(), first + count
+    return used
+
+
+def _summed_parts(terms: _Terms, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ids and their sums, for `step` items at a time. The first part has the negatives too."""
+    for first in range(0, max(len(terms.targets), 1), step):
+        scales = terms.scales[first : first + step, None]
+        count, extra = len(scales), 0 if first else len(terms.negatives)
+        values = terms.rest.new_empty(count + extra, terms.rest.shape[1])
+        values[count:] = terms.rest[:extra]
+        if terms.x is None:
+            values[:count] = scales
         else:
-            torch.mul(x[first : first + step], scale, out=values[:count])
-            if not (scale.is_cpu and scale.all()):  # an ignored item's x may be NaN
-                values[:count].masked_fill_(scale == 0, 0)
-        yield sum_by_id(ids[first : first + values.shape[0]], values)
+            torch.mul(terms.x[first : first + step], scales, out=values[:count])
+            if not (scales.is_cpu and scales.all()):  # an ignored item's x may be NaN
+                values[:count].masked_fill_(scales == 0, 0)
+        yield sum_by_id(_ids(terms, first, step, terms.negatives[:extra]), values)

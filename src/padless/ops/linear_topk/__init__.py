@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless._core.checks import as_integers, check_integer, check_same_device, differ
+from padless._core.checks import check_integer, check_same_device, differ
 from padless._core.define import BackwardPass, define_op
 from padless._core.dtypes import widened
-from padless._core.projection import check_projection, projection_route
+from padless._core.projection import as_ids, check_projection, projection_route
 from padless._core.route import kernels
 from padless.ops.linear_topk import _onnx, _reference
 from padless.ops.linear_topk._call import OP, TopK, TopKCall
@@ -82,9 +82,7 @@ def _flat_exclude(exclude: Ragged, queries: Tensor) -> tuple[Tensor, Tensor]:
             f"{OP}: exclude has {offsets.shape[0] - 1} rows, but x has {queries.shape[0]} queries."
         )
     check_same_device(OP, "exclude", ids, "x", queries)
-    if ids.is_floating_point() and ids.numel() == 0:  # which is what empty lists make
-        ids = ids.long()
-    return as_integers(OP, "exclude", ids), offsets.contiguous()
+    return as_ids(OP, "exclude", ids), offsets.contiguous()
 
 
 def _empty(call: TopKCall) -> TopK:

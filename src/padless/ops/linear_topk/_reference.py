@@ -6,13 +6,14 @@ from torch.nn import functional
 
 from padless._core.checks import first_true
 from padless._core.dtypes import widened, without_autocast
-from padless._core.late_errors import check_contents
+from padless._core.late_errors import await_checks, check_contents
 from padless.ops import segments
 from padless.ops.linear_topk._call import OP, TopK, TopKCall
 
 
 def linear_topk(call: TopKCall) -> TopK:
     check_excluded(call)
+    await_checks(call.x)
     scores = all_scores(call)
     allowed = allowed_ids(call, call.excluded)
     order = scores.sort(dim=1, descending=True, stable=True).indices

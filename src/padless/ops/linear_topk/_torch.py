@@ -15,7 +15,7 @@ def run(call: TopKCall, out: TopK) -> None:
     _reference.check_excluded(call)
     x, rows, wide = call.x, call.weight.shape[0], wide_dtype(call.x.dtype)
     queries, step = projection.chunk_shape(x, rows)
-    step, excluded = max(step, call.k), None
+    step, excluded = max(step, 8 * call.k), None  # so that merging stays a small part
     if call.excluded is not None and call.offsets is not None:
         excluded = segments.search_rows(call.offsets, call.excluded.shape[0]), call.excluded
     for first in range(0, x.shape[0] if call.k else 0, queries):
@@ -28,11 +28,17 @@ def run(call: TopKCall, out: TopK) -> None:
                 scores = block @ call.weight[start : start + step].to(wide).T
             if call.bias is not None:
                 scores += call.bias[start : start + step]
-            more = torch.arange(start, start + scores.shape[1], device=x.device).expand_as(scores)
+            hidden = None
             if excluded is not None:
                 hidden = _mask(excluded[0] - first, excluded[1] - start, scores)
-                scores, more = scores.masked_fill_(hidden, -torch.inf), more.masked_fill(hidden, -1)
-            best, ids = _select(torch.cat([best, scores], 1), torch.cat([ids, more], 1), call.k)
+                scores.masked_fill_(hidden, -torch.inf)
+            places = _best_places(scores, hidden, call.k)
+            more = places + start
+            if hidden is not None:
+                more.masked_fill_(hidden.gather(1, places), -1)
+            best, ids = torch.cat([best, scores.gather(1, places)], 1), torch.cat([ids, more], 1)
+            order = _order(best, ids, rows)[:, : call.k]
+            best, ids = best.gather(1, order), ids.gather(1, order)
         for to, found in zip(out, _reference.padded(call, best, ids, ids >= 0), strict=True):
             to[first : first + queries] = found
 
@@ -46,24 +52,30 @@ def _mask(rows: Tensor, columns: Tensor, like: Tensor) -> Tensor:
     return mask[:-1].view(height, width)
 
 
-def _select(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The best `k` columns of each row, in order. Ties go to the earlier one, unless its id is -1.
+def _best_places(scores: Tensor, hidden: Tensor | None, k: int) -> Tensor:
+    """The best `k` columns of each row, in any order. Ties go to the first that is not hidden.
 
     `topk` finds the right scores, but among those equal to the k-th it may take any.
     """
     width = scores.shape[1]
-    k = min(k, width)
-    top, places = scores.topk(k)
-    last = top[:, -1:]
+    if width <= k:
+        return torch.arange(width, device=scores.device).expand_as(scores)
+    top, places = scores.topk(k + 1)
+    last = top[:, k - 1 : k]
 
-    def equal_to_last(values: Tensor) -> Tensor:
+    def ties(values: Tensor) -> Tensor:
         return (values == last) | (values.isnan() & last.isnan())
 
+    if scores.is_cpu and not ties(top[:, k:]).any():  # asking a device would mean a wait
+        return places[:, :k]
     earliness = torch.arange(width + 1, 1, -1, device=scores.device, dtype=torch.int32)
-    tied = torch.where(ids >= 0, earliness, 1).mul_(equal_to_last(scores)).topk(k).indices
-    is_tied = equal_to_last(top)
-    places = torch.where(is_tied, tied.gather(1, (is_tied.cumsum(1) - 1).clamp_min(0)), places)
+    if hidden is not None:
+        earliness = torch.where(hidden, 1, earliness)
+    earliest, tied = (earliness * ties(scores)).topk(k).indices, ties(top[:, :k])
+    return torch.where(tied, earliest.gather(1, (tied.cumsum(1) - 1).clamp_min(0)), places[:, :k])
 
-    places = places.gather(1, (places + width * (ids.gather(1, places) < 0)).argsort(1))
-    top, order = scores.gather(1, places).sort(dim=1, descending=True, stable=True)
-    return top, ids.gather(1, places.gather(1, order))
+
+def _order(scores: Tensor, ids: Tensor, rows: int) -> Tensor:
+    """By score, and then by id, with -1 last."""
+    by_id = ids.remainder(rows + 1).argsort(1)
+    return by_id.gather(1, scores.gather(1, by_id).argsort(dim=1, descending=True, stable=True))
