@@ -35,6 +35,7 @@ test-install: .venv/test.installed
 BUILD ?= baseline
 SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_embedding.py \
 	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
+	tests/ops/test_linear_cross_entropy.py tests/ops/test_linear_topk.py \
 	tests/ragged/test_along_rows.py tests/columns/test_recordings.py tests/distributed/test_tables.py
 test-sanitized: .venv/test.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja --log-level WARNING \

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from padless.bench import __main__ as bench
+from padless.bench import linear_cross_entropy
 from padless.bench._harness import check_agreement
 from padless.bench._workloads import read_lengths
 
@@ -30,7 +31,7 @@ def test_it_times_a_users_lengths_and_writes_json_and_a_chart(tmp_path, capsys):
     assert "yours GRU" in chart.read_text()
 
 
-@pytest.mark.parametrize("suite", ["recurrent_options", "packing", "block_lstm"])
+@pytest.mark.parametrize("suite", ["recurrent_options", "packing", "block_lstm", "linear_topk"])
 def test_other_suites_take_a_users_sizes(suite, capsys):
     bench.main([suite, *QUICK, "--batch", "3", "--length", "4", "--inputs", "5"])
     assert "yours" in capsys.readouterr().out
@@ -48,6 +49,16 @@ def test_the_suites_of_fixed_sizes_run(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "cumsum, one row, width 16" in output
     assert "few events" in output
+
+
+def test_the_loss_suite_times_a_full_and_a_sampled_softmax(monkeypatch, capsys):
+    suite = linear_cross_entropy
+    monkeypatch.setattr(suite, "LOSSES", [suite.Loss("few", 9, 50, 4, negatives=5)])
+    monkeypatch.setattr(suite, "peak_megabytes", lambda prepare, device: prepare()() and "7")
+    flags = ["--batch", "3", "--length", "4", "--rows", "20", "--workloads", "few"]
+    bench.main(["linear_cross_entropy", *QUICK, *flags])
+    output = capsys.readouterr().out
+    assert all(word in output for word in ("few", "yours", "chunked by hand", "extra MB"))
 
 
 def test_a_missing_peer_is_named(monkeypatch, capsys):

@@ -403,7 +403,9 @@ def test_compiled_whole(options):
 def test_jit_trace():
     x, weight, _, _, targets = problem().values()
     traced = torch.jit.trace(lambda *args: linear_cross_entropy(*args), (x, weight, targets))
-    assert_near(traced(x[:4], weight, targets[:4]), linear_cross_entropy(x[:4], weight, targets[:4]))
+    assert_near(
+        traced(x[:4], weight, targets[:4]), linear_cross_entropy(x[:4], weight, targets[:4])
+    )
 
 
 @pytest.mark.large
@@ -437,6 +439,7 @@ print(extra_bytes({}))
 """
 
 
+@pytest.mark.large
 @pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize(

@@ -196,6 +196,7 @@ def test_compiled_and_exported():
     assert_same(*grads)
 
 
+@pytest.mark.large
 @pytest.mark.integration
 @pytest.mark.parametrize("k", [8, 14])
 def test_onnx(k):

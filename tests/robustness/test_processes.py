@@ -29,7 +29,10 @@ class Trainer:
 
     def loss(self):
         output, _ = self.rnn(self.table(self.ids))
-        return padless.pool(output, "mean").square().sum()
+        users, table = padless.pool(output, "mean"), self.table.weight.detach()
+        scores, _ = padless.linear_topk(output.values, table, 3)
+        next_ids = padless.linear_cross_entropy(output, table, self.ids)
+        return users.square().sum() + scores.mean() + next_ids
 
     def gradients(self):
         return [grad.to_dense() for grad in torch.autograd.grad(self.loss(), self.weights)]
@@ -78,9 +81,17 @@ torch.set_num_threads(4)  # more than OMP_THREAD_LIMIT
 torch.manual_seed(0)
 x, ours, theirs = torch.randn(30, 64, 64), padless.nn.GRU(64, 64), torch.nn.GRU(64, 64)
 ours.load_state_dict(theirs.state_dict())
+table, targets = torch.randn(500, 64), torch.randint(500, (30 * 64,))
 
 def gradients(layer):
-    return torch.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+    states = layer(x)[0].flatten(0, 1)
+    if layer is ours:
+        loss = padless.linear_cross_entropy(states, table, targets)
+        best = padless.linear_topk(states, table, 1)[0]
+    else:
+        loss = torch.nn.functional.cross_entropy(states @ table.T, targets)
+        best = (states @ table.T).amax(1, keepdim=True)
+    return *torch.autograd.grad(states.square().mean() + loss, list(layer.parameters())), best
 
 def check():
     for actual, exact in zip(gradients(ours), expected):

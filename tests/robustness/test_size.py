@@ -84,3 +84,18 @@ def test_too_many_ids_are_refused_before_any_is_read():
 def test_too_many_items_for_an_extreme_are_refused(mode):
     with pytest.raises(ValueError, match="2147483648 ids or items"):
         padless.pool(Ragged.from_lengths(torch.ones(1, 1).expand(2**31, 1), [2**31]), mode)
+
+
+def test_a_sampled_loss_reaches_rows_past_2_to_the_31_elements():
+    # Only the pages that are written take memory.
+    table, small = torch.empty(2**25 + 4, 64, dtype=torch.bfloat16), torch.randn(4, 64).bfloat16()
+    table[-4:], x, ids = small, torch.randn(4, 64).bfloat16(), torch.arange(4)
+
+    def gradient(table, ids):
+        table.requires_grad_()
+        loss = padless.linear_cross_entropy(x, table, ids, negatives=ids, sparse=True)
+        return torch.autograd.grad(loss, table)[0].coalesce()
+
+    actual, expected = gradient(table, ids + 2**25), gradient(small, ids)
+    assert torch.equal(actual.indices(), expected.indices() + 2**25)
+    assert torch.equal(actual.values(), expected.values())

@@ -25,6 +25,8 @@ SUITES = [
     "attention",
     "transformer",
     "sasrec",
+    "linear_cross_entropy",
+    "linear_topk",
     "packing",
     "along_rows",
     "group",

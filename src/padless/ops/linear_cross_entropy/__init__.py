@@ -17,7 +17,7 @@ from padless._core.checks import (
 from padless._core.define import needs_grad
 from padless._core.dtypes import result_dtype
 from padless._core.projection import as_ids, check_per_row, check_projection, projection_route
-from padless._torch import jit_tracing
+from padless._core.route import tracing
 from padless.ops.linear_cross_entropy import _reference
 from padless.ops.linear_cross_entropy._call import OP, LossCall, Reduction
 from padless.ops.linear_cross_entropy._op import fused_loss
@@ -109,8 +109,8 @@ def linear_cross_entropy(
         early_weight=early and needs_grad(weight),
         early_bias=early and needs_grad(bias, log_q),
     )
-    # torch.jit.trace cannot record an op with optional results.
-    if projection_route(x, weight) == "reference" or jit_tracing():
+    jit = tracing() and not torch.compiler.is_compiling()  # which cannot record optional results
+    if jit or projection_route(x, weight) == "reference":
         loss: Any = _reference.linear_cross_entropy(call)
     else:
         loss = fused_loss(call).loss
