@@ -14,6 +14,7 @@ void bind_recurrent(nb::module_& m);
 void bind_lookup(nb::module_& m);
 void bind_row_gradients(nb::module_& m);
 void bind_update(nb::module_& m);
+void bind_scan(nb::module_& m);
 void bind_scratch(nb::module_& m);
 void bind_id_index(nb::module_& m);
 
@@ -60,6 +61,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   bind_lookup(m);
   bind_row_gradients(m);
   bind_update(m);
+  bind_scan(m);
   bind_scratch(m);
   bind_id_index(m);
 }

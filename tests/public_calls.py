@@ -79,6 +79,8 @@ def op_calls():
     given = {name: ragged(floats(6, 2, 4)) for name in "qkv"} | {"causal": True, "window": 2}
     yield padless.attention, given | {"relative_bias": floats(2, 2), "activation": "softmax"}
     yield padless.attention, given | {"q": floats(3, 4, 4), "dropout_p": 0.5}
+    given = {"init": floats(3, 4), "xs": ragged(floats(6, 4)), "reverse": True}
+    yield padless.scan, {"step": lambda h, x: (h, x), **given}
     yield padless.accelerate, {"model": torch.nn.Identity()}
     yield padless.undo_accelerate, {"model": torch.nn.Identity()}
     yield padless.backend, {"device": "meta"}

@@ -68,6 +68,14 @@ def test_transforms_and_observers_are_noticed():
     assert [each.index(True) for each in seen] == [0, 0, 1, 1, 2, 3]
 
 
+def test_work_can_be_hidden_from_modes():
+    with FlopCounterMode(display=False) as counter, torch.device("meta"), _torch.unobserved():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).is_cpu
+    assert counter.get_total_flops() == 0
+    kind = type("Kind", (torch.Tensor,), {})
+    assert type(_torch.make_subclass(kind, torch.ones(1))) is kind
+
+
 def test_the_engine_and_hooks():
     x, seen = torch.ones(1, requires_grad=True), []
 

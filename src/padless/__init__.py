@@ -13,6 +13,7 @@ from padless.ops.embedding import embedding, embedding_bag, embedding_bags
 from padless.ops.linear_cross_entropy import linear_cross_entropy
 from padless.ops.linear_topk import linear_topk
 from padless.ops.pool import pool
+from padless.ops.scan import scan
 from padless.ragged import Ragged, TokenBatchSampler, collate, group
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "nn",
     "optim",
     "pool",
+    "scan",
     "undo_accelerate",
 ]
 

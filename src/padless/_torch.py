@@ -10,7 +10,7 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -82,6 +82,17 @@ def flop_registries() -> list[dict[Any, Any]]:
     """The formulas of each active `FlopCounterMode`. Importing that would import Triton."""
     counters = [getattr(mode, "counter", None) for mode in _dispatch_stack()]
     return [each.flop_registry for each in counters if hasattr(each, "flop_registry")]  # type: ignore[union-attr]
+
+
+_no_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
+_no_function_modes = _find("torch._C", "DisableTorchFunction")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Within it tensors are real, and no tracer or mode sees what is done with them."""
+    with _no_function_modes(), _no_dispatch_modes():
+        yield
 
 
 # The compiler and the exporter.
@@ -203,6 +214,7 @@ no_subclass_functions = _find("torch._C", "DisableTorchFunctionSubclass")
 from_dlpack = _find("torch._C", "_from_dlpack", torch.utils.dlpack.from_dlpack)
 # A view of a new tensor that autograd does not know for one, so it can be detached in place.
 unsafe_view = _find("torch", "ops.aten._unsafe_view.default", lambda x, size: x.view(size).clone())
+make_subclass = _find("torch", "Tensor._make_subclass", lambda kind, data: data.as_subclass(kind))
 has_bfloat16_products = _find("torch.cpu", "_is_avx512_bf16_supported", lambda: False)
 _precision = _find("torch._C", "_get_fp32_precision_getter", False)
 

@@ -16,6 +16,7 @@ from padless.bench._workloads import Bags, Sequences, read_lengths
 SUITES = [
     "recurrent",
     "recurrent_options",
+    "scan",
     "serving",
     "torch_backend",
     "scaling",
