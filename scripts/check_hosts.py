@@ -70,20 +70,25 @@ class Network(threading.Thread):
 
 
 class Job:
-    """The documented torchrun command, once on each host."""
+    """A rank on each host: under the documented torchrun command if it `restarts`."""
 
-    def __init__(self, folder: Path, hosts: int, program: str, port: int) -> None:
+    def __init__(self, folder: Path, hosts: int, program: str, port: int, restarts: bool) -> None:
         folder.mkdir()
         self.logs = [folder / f"host{host}.log" for host in range(1, hosts + 1)]
         self.agents = []
         for host, log in enumerate(self.logs, 1):
+            torchrun = [
+                *("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, "-m"),
+                *("torch.distributed.run", f"--nnodes={hosts}", "--nproc-per-node=1"),
+                *("--max-restarts=3", "--rdzv-id=job", "--rdzv-backend=c10d"),
+                f"--rdzv-endpoint=host1:{port}",
+            ]
+            alone = [f"RANK={host - 1}", f"WORLD_SIZE={hosts}", "MASTER_ADDR=host1"]
             command = [
                 *("ip", "netns", "exec", f"host{host}", "unshare", "--uts"),
                 *("sh", "-c", f'hostname host{host} && exec "$@"', "sh"),
-                *("env", "GLOO_SOCKET_IFNAME=eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"),
-                *("OMP_NUM_THREADS=1", sys.executable, "-m", "torch.distributed.run"),
-                *(f"--nnodes={hosts}", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-id=job"),
-                *("--rdzv-backend=c10d", f"--rdzv-endpoint=host1:{port}"),
+                *("env", "GLOO_SOCKET_IFNAME=eth0", "OMP_NUM_THREADS=1"),
+                *(torchrun if restarts else [*alone, f"MASTER_PORT={port}", sys.executable]),
                 *(__file__, f"--program={program}", f"--folder={folder}"),
             ]
             with log.open("w") as file:
@@ -118,12 +123,12 @@ def launched(*args: Any) -> Iterator[Job]:
 
 
 def check_recovery(network: Network, scratch: Path) -> None:
-    with launched(scratch / "calm", HOSTS, "train", 29400) as job:
+    with launched(scratch / "calm", HOSTS, "train", 29400, True) as job:
         (expected,) = job.results()
     print(f"On a perfect network: {expected}", flush=True)
 
     network.delay, network.loss = DELAY, LOSS
-    with launched(scratch / "troubled", HOSTS, "train", 29401) as job:
+    with launched(scratch / "troubled", HOSTS, "train", 29401, True) as job:
         job.wait_until("a save", lambda: job.lines(f"saved step {CUT_AFTER}"))
         network.cut_off = HOSTS
         job.wait_until("the errors", lambda: len(job.lines("error")) == HOSTS)
@@ -137,7 +142,7 @@ def check_recovery(network: Network, scratch: Path) -> None:
 
 def measure_overlap(network: Network, scratch: Path) -> None:
     network.delay, network.loss = DELAY, 0.0
-    with launched(scratch / "overlap", 2, "overlap", 29402) as job:
+    with launched(scratch / "overlap", 2, "overlap", 29402, False) as job:
         print(*job.results(), sep="\n")
 
 

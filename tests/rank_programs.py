@@ -22,6 +22,7 @@ from padless.distributed import (
     ClusterError,
     _checkpoint,
     _files,
+    _frames,
     _shared_memory,
     _store,
     _wire,
@@ -175,7 +176,7 @@ def train_bounded_and_die(path, staleness, death):
     _, rank, *where = BOUNDED_DEATHS[death]
     if dist.get_rank() == rank:
         kill_at(*where)
-    return on_trainers(2, train_bounded, path, staleness)
+    return on_trainers(2, train_bounded, path, staleness, shared_memory=rank != 3)
 
 
 def overlapped(cluster):
@@ -277,9 +278,11 @@ def mixed_dtypes(cluster):
 
 
 def assorted():
+    _frames.MAX_PAYLOAD = 20_000  # so that some payloads do not fit
+
     def run(shared_memory):
         def both(cluster):
-            assert bool(cluster._engine.wire.shared) == shared_memory
+            assert isinstance(cluster._engine.wire.transport, _frames.Frames) != shared_memory
             return uneven(cluster), traffic(cluster), threads(cluster), overlapped(cluster)
 
         first = on_trainers(2, both, shared_memory=shared_memory)

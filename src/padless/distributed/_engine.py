@@ -176,7 +176,7 @@ class GroupEngine(Engine):
         with self._as_cluster_error("connect"):
             call = to_json([{"op": "connect", "servers": self._servers}])
             self._check_agreement(self.wire.all_gather(call))
-            self.wire.share_memory(shared_memory)
+            self.wire.choose_transport(shared_memory)
 
     def serve(self) -> None:
         with self.lock:

@@ -13,6 +13,7 @@ import select
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import Any
 
 
@@ -56,12 +57,15 @@ class SharedMemory:
                 reached = all(addresses) and all(self._open(*each) for each in enumerate(addresses))
             return all(all_gather(reached))
 
-    def next_buffer(self) -> SharedBuffer:
+    def reserve(self, sizes: Sequence[int]) -> list[int]:
+        """The address at which to write the payload for each rank. OSError if there is no room."""
         self._current ^= 1
-        return self.buffer_of(self._rank)
+        first = self._by_rank[self._rank][self._current].reserve(sum(sizes))
+        return list(accumulate(sizes[:-1], initial=first))
 
-    def buffer_of(self, rank: int) -> SharedBuffer:
-        return self._by_rank[rank][self._current]
+    def payload(self, rank: int, start: int, size: int) -> int:
+        """The address of the payload that came from a rank."""
+        return self._by_rank[rank][self._current].address(start, size)
 
     def exchange_headers(self, headers: Sequence[bytes]) -> list[bytes]:
         """Send each rank its header, which a pipe passes whole, and wait for theirs."""

@@ -1,13 +1,15 @@
 """Messages between the ranks of a process group: tensors and JSON, under a fixed header.
 
-An exchange is an all-to-all of headers and then, if any rank has one, of payloads: the text where
-it is too long for the header, and the tensors. On one host both go through shared memory.
+In an exchange every rank sends every other a header, and perhaps a payload: the text where it is
+too long for the header, and the tensors. A transport carries both at once. While connecting, or
+where the transport has no room, `all_to_all_single` does instead.
 """
 
 import ctypes
 import json
 import math
 import struct
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from padless.distributed._errors import ClusterError
+from padless.distributed._frames import Frames
 from padless.distributed._memory import recycled
 from padless.distributed._shared_memory import SharedMemory
 from padless.distributed._spec import DTYPES
@@ -48,7 +51,7 @@ class Header(NamedTuple):
     text: int  # its length, or 0 if there are no messages
     size: int  # of the payload, in bytes
     total: int  # of the sender's payloads for all ranks
-    start: int  # of the payload in the sender's shared buffer, or -1 to have all ranks use sockets
+    start: int  # of this payload among those, or -1 if the sender's transport had no room
     inline: bytes
 
 
@@ -56,17 +59,19 @@ class Wire:
     def __init__(self, group: Any, timeout: float) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.bytes_sent = self.bytes_received = 0
-        self.shared: SharedMemory | None = None
+        self.transport: SharedMemory | Frames | None = None
         self._timeout = timeout
 
-    def share_memory(self, wanted: bool) -> None:
+    def choose_transport(self, shared_memory: bool) -> None:
         shared = SharedMemory(self.rank, self._timeout)
-        if shared.connect(self.size, wanted, self.all_gather):
-            self.shared = shared
+        if shared.connect(self.size, shared_memory, self.all_gather):
+            self.transport = shared
+        elif all(self.all_gather(sys.platform == "linux")):
+            self.transport = Frames(self.group, self._timeout, _HEADER.size)
 
     def close(self) -> None:
-        if self.shared:
-            self.shared.close()
+        if self.transport:
+            self.transport.close()
 
     def all_gather(self, data: Any) -> list[Any]:
         received = self.exchange(dict.fromkeys(range(self.size), (Message(data),)))
@@ -75,15 +80,14 @@ class Wire:
     def exchange(self, outgoing: Mapping[int, Sequence[Message]]) -> dict[int, Sequence[Message]]:
         """Send messages, by rank, and return those sent here. Every rank must take part."""
         texts, sizes = [b""] * self.size, [0] * self.size
-        pieces: list[bytes | Tensor] = []
+        pieces: dict[int, list[bytes | Tensor]] = {}
         for rank in sorted(outgoing.keys() - {self.rank}):
-            texts[rank], payload = _pack(outgoing[rank])
-            sizes[rank] = sum([_aligned(_bytes_in(piece)) for piece in payload])
-            pieces += payload
+            texts[rank], pieces[rank] = _pack(outgoing[rank])
+            sizes[rank] = sum([_aligned(_bytes_in(piece)) for piece in pieces[rank]])
         total, start, headers = sum(sizes), 0, []
-        is_shared = self._write_shared(pieces, total)
+        has_room = self._write_payloads(pieces, sizes)
         for text, size in zip(texts, sizes, strict=True):
-            place = start if is_shared else -1
+            place = start if has_room else -1
             headers.append(_HEADER.pack(PROTOCOL, len(text), size, total, place, text))
             start += size
 
@@ -101,16 +105,20 @@ class Wire:
         self.bytes_received += start
         return received
 
-    def _write_shared(self, pieces: Sequence[bytes | Tensor], total: int) -> bool:
-        if self.shared:
-            with suppress(OSError):  # a limit on the size of files holds for this one too
-                _copy_to(self.shared.next_buffer().reserve(total), pieces)
+    def _write_payloads(
+        self, pieces: Mapping[int, Sequence[bytes | Tensor]], sizes: list[int]
+    ) -> bool:
+        if self.transport:
+            with suppress(OSError):
+                addresses = self.transport.reserve(sizes)
+                for rank, its_pieces in pieces.items():
+                    _copy_to(addresses[rank], its_pieces)
                 return True
         return False
 
     def _exchange_headers(self, headers: list[bytes]) -> list[Header]:
-        if self.shared:
-            return [Header(*_HEADER.unpack(each)) for each in self.shared.exchange_headers(headers)]
+        if self.transport:
+            return [Header(*_HEADER.unpack(x)) for x in self.transport.exchange_headers(headers)]
         sent = torch.frombuffer(bytearray(b"".join(headers)), dtype=torch.uint8)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
@@ -121,24 +129,28 @@ class Wire:
         return theirs
 
     def _exchange_payloads(
-        self, theirs: list[Header], pieces: Sequence[bytes | Tensor], sent_sizes: list[int]
+        self,
+        theirs: list[Header],
+        pieces: Mapping[int, Sequence[bytes | Tensor]],
+        sent_sizes: list[int],
     ) -> Any:
         """The bytes of every rank's payload for this one, end to end, or None if there are none."""
         sizes = [header.size for header in theirs]
-        if self.shared and all(header.start >= 0 for header in theirs):
+        if self.transport and all(header.start >= 0 for header in theirs):
             if not any(sizes):
                 return None
             received = recycled([sum(sizes)], torch.uint8)
             address = received.data_ptr()
             for rank, header in enumerate(theirs):
-                source = self.shared.buffer_of(rank).address(header.start, header.size)
-                ctypes.memmove(address, source, header.size)
-                address += header.size
+                if header.size:
+                    source = self.transport.payload(rank, header.start, header.size)
+                    ctypes.memmove(address, source, header.size)
+                    address += header.size
             return received
         if not any(header.total for header in theirs):
             return None
         sent, received = (recycled([sum(each)], torch.uint8) for each in (sent_sizes, sizes))
-        _copy_to(sent.data_ptr(), pieces)
+        _copy_to(sent.data_ptr(), [piece for each in pieces.values() for piece in each])
         dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
         return received
 
