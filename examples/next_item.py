@@ -40,9 +40,8 @@ def train(model: Model, histories: Ragged, epochs: int, repeats: bool) -> None:
             optimizer.step()
         ranked = recommend(model, histories[:, :-1], repeats)
         hits, ndcg = hit_rate_and_ndcg(ranked, histories[:, -1])
-        print(
-            row(f"epoch {epoch}", hits, ndcg), f"{time.perf_counter() - start:5.0f} s", flush=True
-        )
+        seconds = time.perf_counter() - start
+        print(row(f"epoch {epoch}", hits, ndcg), f"{seconds:5.0f} s", flush=True)
         if ndcg > best:
             best, state = ndcg, copy.deepcopy(model.state_dict())
     model.load_state_dict(state)
