@@ -5,6 +5,7 @@ The peers sort by length and pad in groups before the clock starts, and take the
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 import padless
 from padless.bench._harness import Call, Row, Settings, check_agreement, race
 from padless.bench._workloads import log_normal_lengths, zipf_ids
+from padless.bench.linear_cross_entropy import CHUNK, by_hand
 
 WIDTH = 64
 GROUP_COUNTS = (1, 2, 4, 8)
@@ -44,7 +46,11 @@ def step_row(title: str, build: Build, workload: Histories, settings: Settings) 
     theirs.load_state_dict(ours.state_dict())
     batch = new_batch(workload, settings)
     ours_backward = ragged_backward(ours, batch)
-    losses = {"torch's loss": torch_loss, "loss chunked by hand": _loss_chunked_by_hand}
+    logits = ours.items.weight.new_empty(CHUNK, workload.items)
+    losses: dict[str, Backward] = {
+        "torch's loss": torch_loss,
+        "loss chunked by hand": partial(_loss_chunked_by_hand, logits),
+    }
     peers = {
         (name, count): padded_backward(theirs, batch, count, loss)
         for name, loss in losses.items()
@@ -115,18 +121,9 @@ def torch_loss(states: Tensor, table: Tensor, targets: Tensor) -> None:
     functional.linear_cross_entropy(states, table, targets, options=options()).backward()
 
 
-def _loss_chunked_by_hand(states: Tensor, table: Tensor, targets: Tensor, chunk: int = 128) -> None:
-    with torch.no_grad():
-        grad_states, grad_table = torch.empty_like(states), torch.zeros_like(table)
-        buffer, rows = states.new_empty(chunk, len(table)), torch.arange(chunk, device=table.device)
-        parts = (each.split(chunk) for each in (states, targets, grad_states))
-        for x, target, grad_x in zip(*parts, strict=True):
-            p = torch.mm(x, table.T, out=buffer[: len(x)])
-            torch.softmax(p, 1, out=p)
-            p[rows[: len(x)], target] -= 1
-            torch.mm(p, table, out=grad_x)
-            grad_table.addmm_(p.T, x, alpha=1 / len(states))
-    table.grad = grad_table
+def _loss_chunked_by_hand(logits: Tensor, states: Tensor, table: Tensor, targets: Tensor) -> None:
+    grad_states, grad_table = by_hand(states, table, targets, logits)
+    table.grad = grad_table.div_(len(states))
     states.backward(grad_states.div_(len(states)))
 
 

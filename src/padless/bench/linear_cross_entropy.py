@@ -64,7 +64,7 @@ def _full_row(loss: Loss, settings: Settings) -> Row:
     calls = {
         "padless": _gradients(padless.linear_cross_entropy, *inputs),
         "plain": _gradients(lambda x, w, y: functional.cross_entropy(x @ w.T, y), *inputs),
-        "chunked by hand": functools.partial(_by_hand, *inputs, x.new_empty(CHUNK, loss.rows)),
+        "chunked by hand": functools.partial(by_hand, *inputs, x.new_empty(CHUNK, loss.rows)),
     }
     if options := getattr(torch.nn, "LinearCrossEntropyOptions", None):
         theirs = vars(functional)["linear_cross_entropy"]
@@ -83,7 +83,7 @@ def _prepare(loss: Loss, settings: Settings) -> Call:
 
 
 @torch.no_grad()
-def _by_hand(x: Tensor, weight: Tensor, targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+def by_hand(x: Tensor, weight: Tensor, targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of the summed loss in three products, with no autograd and not the loss."""
     x_grad, weight_grad = torch.empty_like(x), torch.zeros_like(weight)
     for first in range(0, len(x), CHUNK):
