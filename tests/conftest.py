@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import BACKENDS, HAS_HYPOTHESIS, INTERPRETED, catch_up
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
 
 if HAS_HYPOTHESIS:
     from hypothesis import HealthCheck, settings
@@ -33,6 +34,7 @@ def backend(request, monkeypatch):
     """Runs the test on each back end at hand, in exact float32, with fresh tensors full of NaN."""
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     monkeypatch.setenv("PADLESS_BACKEND", request.param.name)
+    get_torch_obj_rule_map()  # Dynamo lists torch's functions once, and must not list the patches
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
     return request.param

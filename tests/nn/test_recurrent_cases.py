@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_near
+from support import also_on_torch, assert_near
 from torch.nn.utils import rnn
 
 from padless import Ragged
@@ -260,11 +260,12 @@ def test_bad_options_are_named(option, value):
         LSTM(4, 6, **{option: value})
 
 
-def test_a_weight_of_the_wrong_shape_is_named():
-    lstm = LSTM(4, 6)
-    lstm.weight_hh_l0.data = torch.zeros(24, 5)
+@also_on_torch
+def test_a_weight_of_the_wrong_shape_is_named(backend):
+    lstm = LSTM(4, 6, device=backend.device)
+    lstm.weight_hh_l0.data = torch.zeros(24, 5, device=backend.device)
     with pytest.raises(ValueError, match=r"weight_hh_l0 must have shape \[24, 6\], got \[24, 5\]"):
-        lstm(X)
+        lstm(X.to(backend.device))
 
 
 @pytest.mark.parametrize("position", range(3))

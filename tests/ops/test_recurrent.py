@@ -97,6 +97,7 @@ def check_supplied_gates(backend, cell, lengths):
     # With an identity for W_ih, those are the gradients of x.
     width = CELLS[cell].gates * 19
     layer = make_layer(cell, lengths, width, 19, "time_major", {"state"}, backend.device)
+    layer = layer._replace(x=layer.x[: max(lengths)])  # equal lengths then leave no padding
     layer.weights[0].input.copy_(torch.eye(width))
     exact, _ = leaves(layer, torch.float64)
     result = _reference.forward(exact._replace(keep=KEEP_GATES))

@@ -18,6 +18,7 @@ from padless.nn._recurrent_base import (
     read_state,
     unchecked_state,
     weight_reader,
+    weight_shapes,
 )
 from padless.nn._sequence_input import like_input, read_input, read_resets
 from padless.ops.recurrent import (
@@ -53,7 +54,18 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             return None
         # In evaluation mode torch's layer would run cuDNN without a backward pass.
         usable = self.training or not (x.is_cuda and torch.is_grad_enabled())
-        return self._by_torch(theirs, input, hx) if usable else None
+        return self._by_torch(theirs, input, hx) if usable and self._weights_fit(cell) else None
+
+    def _weights_fit(self, cell: str) -> bool:
+        """oneDNN does not check their shapes, and reads past the end of one that is too small."""
+        if torch.compiler.is_compiling():
+            return True
+        own, directions = _torch.own_parameters(self), 2 if self.bidirectional else 1
+        sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers, directions
+        for name, shape in _shapes(cell, *sizes):
+            if (weight := own.get(name)) is not None and weight.shape != shape:
+                return False
+        return True
 
     def _by_torch(self, theirs: Any, input: Any, hx: Any) -> tuple[Any, Any] | None:
         if _torch.jit_tracing():
@@ -318,6 +330,18 @@ class GRU(_Recurrent):
 def _suffixes(layers: int, directions: int) -> list[list[str]]:
     """How the names of each layer's weights end, in each direction."""
     return [[f"_l{depth}", f"_l{depth}_reverse"][:directions] for depth in range(layers)]
+
+
+@functools.cache
+def _shapes(
+    cell: str, inputs: int, hidden: int, proj_size: int, layers: int, directions: int
+) -> list[tuple[str, tuple[int, ...]]]:
+    found = []
+    for suffixes in _suffixes(layers, directions):
+        for suffix in suffixes:
+            found += weight_shapes(cell, suffix, inputs, hidden, proj_size)
+        inputs = directions * (proj_size or hidden)
+    return found
 
 
 @functools.cache

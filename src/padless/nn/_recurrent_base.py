@@ -66,16 +66,27 @@ class RecurrentModule(Module):
         return Weights(*[n and (own[n] if n in own else getattr(self, n)) for n in names])
 
     def _check_weights(self, op: str, layer: Layer, w: Weights, suffix: str, inputs: int) -> None:
-        hidden, width = layer.hidden, layer.proj_size or layer.hidden
-        rows, x = CELLS[layer.cell].gates * hidden, layer.x
-        bias = (rows,) if self.bias else None
-        projection = (width, hidden) if layer.proj_size else None
-        peephole = (3, hidden) if self.peephole else None
-        shapes = ((rows, inputs), (rows, width), bias, bias, projection, peephole)
-        dtype, device = x.dtype, x.device
-        for name, weight, shape in zip(_NAMES, w, shapes, strict=True):
-            if shape is not None and not _is_like(weight, shape, dtype, device):
+        x, dtype, device = layer.x, layer.x.dtype, layer.x.device
+        present = True, True, self.bias, self.bias, layer.proj_size, self.peephole
+        shapes = _shapes(layer.cell, inputs, layer.hidden, layer.proj_size)
+        for name, weight, shape, has in zip(_NAMES, w, shapes, present, strict=True):
+            if has and not _is_like(weight, shape, dtype, device):
                 _check_companion(op, f"{name}{suffix}", weight, shape, x)
+
+
+def _shapes(cell: str, inputs: int, hidden: int, proj_size: int) -> Sequence[tuple[int, ...]]:
+    """For each field of `Weights`."""
+    rows, width = CELLS[cell].gates * hidden, proj_size or hidden
+    return (rows, inputs), (rows, width), (rows,), (rows,), (width, hidden), (3, hidden)
+
+
+def weight_shapes(
+    cell: str, suffix: str, inputs: int, hidden: int, proj_size: int
+) -> list[tuple[str, tuple[int, ...]]]:
+    """The name and shape of each parameter that one direction of a layer may have."""
+    names = _names(suffix, True, bool(proj_size), False)
+    pairs = zip(names, _shapes(cell, inputs, hidden, proj_size), strict=True)
+    return [(name, shape) for name, shape in pairs if name]
 
 
 def _names(suffix: str, bias: bool, projected: bool, peephole: bool) -> list[Any]:
