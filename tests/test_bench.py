@@ -9,6 +9,7 @@ import torch
 from padless.bench import __main__ as bench
 from padless.bench import linear_cross_entropy
 from padless.bench._harness import check_agreement
+from padless.bench._next_item import Histories
 from padless.bench._workloads import read_lengths
 
 QUICK = ["--seconds", "0.001", "--hidden", "8"]
@@ -59,6 +60,14 @@ def test_the_loss_suite_times_a_full_and_a_sampled_softmax(monkeypatch, capsys):
     bench.main(["linear_cross_entropy", *QUICK, *flags])
     output = capsys.readouterr().out
     assert all(word in output for word in ("few", "yours", "chunked by hand", "extra MB"))
+
+
+def test_a_whole_step_agrees_with_its_peers_and_is_timed(monkeypatch, capsys):
+    few = Histories("few", torch.tensor([3, 9, 1, 130]), items=50)
+    monkeypatch.setattr("padless.bench.gru4rec.HISTORIES", [few])
+    bench.main(["gru4rec", "--seconds", "0.001"])
+    output = capsys.readouterr().out
+    assert all(word in output for word in ("few", "torch's loss", "chunked by hand"))
 
 
 def test_a_missing_peer_is_named(monkeypatch, capsys):
