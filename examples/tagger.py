@@ -29,14 +29,55 @@ AFFIX_BUCKETS = 2**15
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?")  # 3 is a word; 3-4 and 3.1 stand beside the words
 
 
+class Softmax(nn.Module):
+    """Each word's tag on its own."""
+
+    def loss(self, scores, tags):
+        # `values` holds every real token and nothing else, so the loss needs no mask.
+        return nn.functional.cross_entropy(scores.values, tags.values)
+
+    def decode(self, scores):
+        return scores.values.argmax(1)
+
+
+class CRF(nn.Module):
+    """A linear-chain conditional random field. `transitions[i, j]` scores tag j after tag i."""
+
+    def __init__(self, tags):
+        super().__init__()
+        self.transitions = nn.Parameter(torch.zeros(tags, tags))
+
+    def paths(self, scores, combine, reverse=False):
+        """For each word and tag, the scores of all ways to get there, put together by `combine`."""
+        moves = self.transitions.T if reverse else self.transitions
+
+        def step(arriving, score):
+            return combine((arriving + score)[:, :, None] + moves, 1), arriving
+
+        start = scores.values.new_zeros(len(scores), len(moves))
+        return padless.scan(step, start, scores, reverse=reverse)[1]
+
+    def loss(self, scores, tags):
+        every_path = (self.paths(scores, torch.logsumexp) + scores)[:, -1].logsumexp(1)
+        moves = self.transitions[tags.shift().values, tags.values][tags.positions().values > 0]
+        right_path = scores.values.gather(1, tags.values[:, None]).sum() + moves.sum()
+        return (every_path.sum() - right_path) / len(tags.values)
+
+    def decode(self, scores):
+        """Viterbi's path: at each word, the tag through which the best path goes."""
+        before, after = (self.paths(scores, torch.amax, reverse) for reverse in (False, True))
+        return (before + scores + after).values.argmax(1)
+
+
 class Tagger(nn.Module):
-    def __init__(self, words, tags):
+    def __init__(self, words, tags, crf=False):
         super().__init__()
         self.words = padless.nn.Embedding(words, 64)
         self.affixes = padless.nn.EmbeddingBag(AFFIX_BUCKETS, 64, mode="sum")
         self.lstm = padless.nn.LSTM(128, 128, bidirectional=True)
         self.dropout = nn.Dropout(0.3)
         self.head = nn.Linear(256, tags)
+        self.output = CRF(tags) if crf else Softmax()
         for table in (self.words, self.affixes):
             nn.init.normal_(table.weight, std=0.1)
 
@@ -79,11 +120,11 @@ def accuracy(model, corpus, device):
     model.eval()
     right = 0
     for words, affixes, tags in batches(corpus, torch.arange(len(corpus[0])), 256, device):
-        right += (model(words, affixes).values.argmax(1) == tags.values).sum().item()
+        right += (model.output.decode(model(words, affixes)) == tags.values).sum().item()
     return right / len(corpus[0].values)
 
 
-def fit(train, test, epochs, device):
+def fit(train, test, epochs, device, crf=False):
     counts = Counter(word.lower() for sentence in train for word, _ in sentence)
     # Words that occur once stay unknown, so that the model learns what to do with those.
     word_ids = {word: i for i, word in enumerate((w for w, n in counts.items() if n > 1), start=1)}
@@ -92,14 +133,13 @@ def fit(train, test, epochs, device):
     print(f"{len(tag_ids):,} tags:", *list(tag_ids)[:20])
     train, test = encode(train, word_ids, tag_ids), encode(test, word_ids, tag_ids)
 
-    model = Tagger(len(word_ids) + 1, len(tag_ids)).to(device)
+    model = Tagger(len(word_ids) + 1, len(tag_ids), crf).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
     for epoch in range(1, epochs + 1):
         model.train()
         start = time.perf_counter()
         for words, affixes, tags in batches(train, torch.randperm(len(train[0])), 32, device):
-            # `values` holds every real token and nothing else, so the loss needs no mask.
-            loss = nn.functional.cross_entropy(model(words, affixes).values, tags.values)
+            loss = model.output.loss(model(words, affixes), tags)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -169,6 +209,7 @@ def main(argv=None):
     )
     parser.add_argument("train", help="the file to learn from")
     parser.add_argument("test", nargs="?", help="the file to score; by default, a tenth of train")
+    parser.add_argument("--crf", action="store_true", help="score whole paths of tags, with a CRF")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -182,7 +223,7 @@ def main(argv=None):
         train, test = (train, read_sentences(args.test)) if args.test else hold_out(train)
     except ValueError as error:
         parser.exit(1, f"error: {error}\n")
-    fit(train, test, args.epochs, args.device)
+    fit(train, test, args.epochs, args.device, args.crf)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 import gzip
+import itertools
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
+
+from padless import Ragged
 
 tagger = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tagger.py"))
 
@@ -63,8 +67,22 @@ def test_a_missing_file_ends_the_program_with_a_message(tmp_path, capsys):
     assert "absent.tsv: No such file" in capsys.readouterr().err
 
 
-def test_it_learns_tags_that_depend_on_the_context(tmp_path, capsys):
+@pytest.mark.filterwarnings("error:padless.scan")
+def test_the_crf_against_every_path():
+    crf, rows = tagger["CRF"](3), [torch.randn(n, 3) for n in (4, 1, 3)]
+    moves, loss, best = crf.transitions.detach().normal_(std=2), 0, []
+    for row in rows:
+        paths = torch.tensor(list(itertools.product(range(3), repeat=len(row))))
+        scores = row[range(len(row)), paths].sum(1) + moves[paths[:, :-1], paths[:, 1:]].sum(1)
+        best.append(paths[scores.argmax()])
+        loss -= scores.log_softmax(0).max() / 8
+    assert torch.equal(crf.decode(Ragged.from_list(rows)), torch.cat(best))
+    torch.testing.assert_close(crf.loss(Ragged.from_list(rows), Ragged.from_list(best)), loss)
+
+
+@pytest.mark.parametrize("flags", [[], ["--crf"]], ids=str)
+def test_it_learns_tags_that_depend_on_the_context(tmp_path, capsys, flags):
     path = tmp_path / "corpus.tsv"
     path.write_text("we\tPRON\nwalk\tVERB\n\nthe\tDET\nlong\tADJ\nwalk\tNOUN\n\n" * 40)
-    tagger["main"]([str(path), "--epochs", "4"])
+    tagger["main"]([str(path), "--epochs", "4", *flags])
     assert "epoch 4: test accuracy 100.00%" in capsys.readouterr().out
