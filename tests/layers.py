@@ -14,6 +14,7 @@ from padless.ops.recurrent import (
     run_layer,
 )
 
+KERNEL_CELLS = [name for name, cell in CELLS.items() if cell.has_kernel]
 LAYOUTS = ["ragged", "packed", "time_major", "batch_first"]
 OPTIONS = ["bidirectional", "bias", "state", "resets", "masks", "peephole", "clip", "forget_bias"]
 

@@ -107,6 +107,8 @@ def module_calls():
     yield module_call(nn.LSTM, sizes, input=floats(2, 3, 4), hx=(h, c))
     yield module_call(nn.GRU, sizes, input=packed(), hx=h)
     yield module_call(nn.GRU, sizes, input=floats(4, 3, 4), lengths=torch.tensor(LENGTHS))
+    yield module_call(nn.RNN, sizes, input=ragged(floats(6, 4)), hx=h)
+    yield module_call(nn.RNNCell, sizes, input=floats(3, 4), hx=h[0])
     yield module_call(nn.LSTMCell, sizes, input=floats(3, 4), hx=(h[0], c[0]))
     yield module_call(nn.GRUCell, sizes, input=floats(3, 4), hx=h[0])
     table = {"num_embeddings": 5, "embedding_dim": 4, "padding_idx": 0}

@@ -129,6 +129,16 @@ def test_a_trained_model_runs_on_other_lengths_without_padless():
         assert_same(outputs, model, case)
 
 
+def test_rnns_with_either_nonlinearity():
+    def run(self, x):
+        y, h = self.tanh(self.relu(x)[0])
+        return y.values, h
+
+    relu = padless.nn.RNN(4, 3, nonlinearity="relu", bidirectional=True)
+    model = Model(run, relu=relu, tanh=padless.nn.RNN(6, 2))
+    assert_exports(model, lambda lengths: [random_steps(lengths)], [[{0: "items"}, {0: "bounds"}]])
+
+
 def test_every_pooling_mode_keeps_nans_and_infinities_in_their_rows():
     def make(lengths):
         x = random_steps(lengths)

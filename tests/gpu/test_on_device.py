@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import LAYOUTS, OPTIONS, check_layer, make_layer
+from layers import KERNEL_CELLS, LAYOUTS, OPTIONS, check_layer, make_layer
 from on_device import captured, device_kept_busy, same
 from support import assert_near, raises_soon
 
@@ -10,7 +10,6 @@ import padless
 from padless import Ragged
 from padless.nn import GRU, LSTM
 from padless.ops.dropout_add import _Call, _dropout_add, _reference
-from padless.ops.recurrent import CELLS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:padless is using")]
 
@@ -32,7 +31,7 @@ class Step:
         return [output.detach(), *grads]
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("hidden", [*SIZES, 512])
 @pytest.mark.parametrize("precision", ["ieee", "tf32", "float16", "bfloat16"])
 def test_each_shape_keeps_to_each_precision(cell, hidden, precision, monkeypatch):

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from layers import OPTIONS, check_layer, leaves, make_layer
+from layers import KERNEL_CELLS, OPTIONS, check_layer, leaves, make_layer
 from support import INTERPRETED, assert_near
 
-from padless.ops.recurrent import CELLS, _reference, run_layer
+from padless.ops.recurrent import _reference, run_layer
 
 if not INTERPRETED:
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
@@ -53,7 +53,7 @@ def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card,
     assert {(loop.members, loop.resident) for loop in loops_of(launches)} == {(members, resident)}
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
     monkeypatch.setattr(config, "_float32_precision", lambda device: arithmetic.TF32)
@@ -82,7 +82,7 @@ def test_a_large_batch_is_ranked_in_partitions(monkeypatch):
     assert all((found[first::3].diff() <= 0).all() for first in range(3))
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 def test_a_nan_stays_in_its_own_sequence(cell):
     layer, _ = leaves(make_layer(cell, [2, 3, 1], 3, 40, options=ONE_WAY), torch.float32)
     exact, _ = leaves(layer, torch.float64)

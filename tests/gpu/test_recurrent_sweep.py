@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from layers import OPTIONS, leaves, make_layer
+from layers import KERNEL_CELLS, OPTIONS, leaves, make_layer
 
-from padless.ops.recurrent import CELLS, KEEP_NOTHING, KEEP_STATES, run_layer
+from padless.ops.recurrent import KEEP_NOTHING, KEEP_STATES, run_layer
 
 if os.environ.get("PADLESS_SWEEP") != "1":
     pytest.skip("needs PADLESS_SWEEP=1", allow_module_level=True)
@@ -18,7 +18,7 @@ PRECISIONS = {"half": torch.bfloat16, "tf32": torch.float32, "ieee": torch.float
 
 @pytest.mark.filterwarnings("error:padless is using a slower shape")
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("hidden", [20, 64, 128, 200, 256, 333, 512, 1024, 2560], ids="h{}h".format)
 def test_the_first_shape_chosen_fits(card, cell, precision, hidden, monkeypatch):

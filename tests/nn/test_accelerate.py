@@ -149,7 +149,9 @@ def test_opacus_treats_the_layers_as_torchs(first):
 
 @pytest.mark.integration
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell", "Embedding"])
+@pytest.mark.parametrize(
+    "name", ["LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell", "Embedding"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("training", [True, False])
 def test_pytorchs_own_samples_and_errors(name, dtype, training):

@@ -128,7 +128,7 @@ class Without:
 @pytest.mark.filterwarnings("ignore:padless has no fused", "ignore:LSTM with projections")
 @pytest.mark.parametrize("options", [{"dtype": torch.float64}, {"proj_size": 2}], ids=str)
 def test_float64_and_projections_take_torchs_kernels_on_a_ragged(options, monkeypatch):
-    monkeypatch.delenv("PADLESS_BACKEND", raising=False)
+    monkeypatch.setenv("PADLESS_BACKEND", "torch" if "proj_size" in options else "")
     monkeypatch.setattr(_torch, "_reference", Without(_reference, "forward"))
     ours, theirs = (
         each.nn.LSTM(3, 4, 2, bidirectional=True, **options) for each in (padless, torch)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import LAYOUTS, OPTIONS, check_layer, leaves, make_layer
+from layers import KERNEL_CELLS, LAYOUTS, OPTIONS, check_layer, leaves, make_layer
 from support import KERNELS, assert_near, strided, thread_counts
 
 from padless.ops.recurrent import (
@@ -17,7 +17,7 @@ from padless.ops.recurrent import (
 )
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @given(
     lengths=st.lists(st.integers(0, 9), max_size=14),
     inputs=st.sampled_from([1, 7, 16, 35]),
@@ -37,7 +37,7 @@ def test_generated_layers_match_the_reference(
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize(
     ("lengths", "inputs", "hidden", "threads"),
     [
@@ -58,14 +58,14 @@ def test_each_way_of_sharing_the_work(backend, cell, lengths, inputs, hidden, th
     check_layer(make_layer(cell, lengths, inputs, hidden, "ragged", options, backend.device))
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_layers(backend, cell, dtype):
     options = {"bidirectional", "bias", "state", "peephole"}
     check_layer(make_layer(cell, [5, 0, 9, 2], 12, 20, "ragged", options, backend.device), dtype)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 def test_gates_are_returned_and_differentiable(backend, cell):
     layer = make_layer(cell, [3, 1, 4], 5, 19, "ragged", set(OPTIONS), backend.device)
     ours, our_leaves = leaves(layer, torch.float32)
@@ -88,7 +88,7 @@ def test_supplied_gates_give_the_gradients_before_the_activations(backend, cell)
 
 
 @pytest.mark.parametrize("backend", KERNELS, indirect=True, ids=lambda backend: backend.name)
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 def test_the_kernels_take_supplied_gates_of_any_cell_and_lengths(backend, cell):
     check_supplied_gates(backend, cell, [3, 0, 4])
 

@@ -36,6 +36,7 @@ SPEAKS_FOR = {
     "with_flat_values": "with_values|to",
     "unpack_sequence": "from_packed",
     "Pool": "pool",
+    "RNN": "scan",
     "MultiheadAttention": "attention",
     "TransformerEncoderLayer": "MultiheadAttention|attention|to_padded",
     "create_lod_tensor": "from_lengths|from_list",

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from layers import leaves, make_layer
+from layers import KERNEL_CELLS, leaves, make_layer
 
 import padless
 from padless import Ragged
-from padless.ops.recurrent import CELLS, _reference, run_layer
+from padless.ops.recurrent import _reference, run_layer
 
 poisons = pytest.mark.parametrize("poison", [float("nan"), float("inf"), -float("inf")], ids=str)
 
@@ -16,7 +16,7 @@ def assert_same(actual, expected):
 
 
 @poisons
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("where", ["x", "state", "weight", "bias", "upstream"])
 def test_recurrent_layers(backend, cell, where, poison):
     options = {"bias", "state", "bidirectional", "resets"}

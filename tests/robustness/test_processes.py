@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from layers import OPTIONS, check_layer, make_layer
+from layers import KERNEL_CELLS, OPTIONS, check_layer, make_layer
 
 import padless
 from padless import Ragged
-from padless.ops.recurrent import CELLS
 
 
 class Trainer:
@@ -62,7 +61,7 @@ def test_threads_may_share_a_model():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize(
     ("lengths", "inputs", "hidden"),
     [([2, 0], 3, 5), ([9, 4], 3, 400), ([5, 0, 12] * 40, 40, 70)],

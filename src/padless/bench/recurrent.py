@@ -24,10 +24,14 @@ def run(settings: Settings) -> Iterator[Row]:
         yield ragged_row(workload, cell, train, settings)
 
 
-def twins(cell: str, inputs: int, hidden: int, settings: Settings) -> tuple[Any, Any]:
+def twins(
+    cell: str, inputs: int, hidden: int, settings: Settings, **options: int
+) -> tuple[Any, Any]:
     """padless's module and torch's, with the same weights."""
     ours, theirs = (
-        getattr(library.nn, cell)(inputs, hidden, device=settings.device, dtype=settings.dtype)
+        getattr(library.nn, cell)(
+            inputs, hidden, device=settings.device, dtype=settings.dtype, **options
+        )
         for library in (padless, torch)
     )
     ours.load_state_dict(theirs.state_dict())
@@ -40,12 +44,17 @@ def random_batch(workload: Sequences, settings: Settings) -> padless.Ragged:
 
 
 def ragged_row(
-    workload: Sequences, cell: str, train: bool, settings: Settings, title: str = "Recurrent layers"
+    workload: Sequences,
+    cell: str,
+    train: bool,
+    settings: Settings,
+    title: str = "Recurrent layers",
+    **options: int,
 ) -> Row:
-    ours, theirs = twins(cell, workload.inputs, workload.hidden, settings)
+    ours, theirs = twins(cell, workload.inputs, workload.hidden, settings, **options)
     batch = random_batch(workload, settings)
     rows: list[Tensor] = [row for row in batch.values.split(workload.lengths.tolist()) if len(row)]
-    name = f"{workload.name} {cell}"
+    name = f"{workload.name} {cell}" + "".join(f" {key}={n}" for key, n in options.items())
     with torch.no_grad():
         expected = rnn.unpack_sequence(theirs(rnn.pack_sequence(rows, enforce_sorted=False))[0])
         check_agreement(name, ours(batch)[0].values, torch.cat(expected))
@@ -70,7 +79,7 @@ def ragged_row(
     if buckets:
         ms["bucketed"] = min(ms.pop(name) for name in buckets)
 
-    weights = ours.weight_ih_l0.numel() + ours.weight_hh_l0.numel()
+    weights = sum(weight.numel() for weight in ours.parameters() if weight.dim() == 2)
     operations = (6 if train else 2) * weights * batch.values.shape[0]
     limit = limit_ms(operations, settings)
     return Row(f"{title}, {'training' if train else 'inference'}", name, ms, limit, notes)

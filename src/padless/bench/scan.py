@@ -18,7 +18,7 @@ from padless.bench import _recurrent_peers as peers
 from padless.bench._harness import Call, Row, Settings, check_agreement, limit_ms, race
 from padless.bench._memory import peak_megabytes
 from padless.bench._workloads import SEQUENCES, Sequences, log_normal_lengths
-from padless.bench.recurrent import random_batch
+from padless.bench.recurrent import ragged_row, random_batch
 
 WORKLOADS = (*SEQUENCES[:2], Sequences("small", log_normal_lengths(128, 3.0, 1.0, 100), 36, 36))
 GATES = {"layer-norm LSTM": 4, "attention-gated GRU": 3, "minGRU": 2}
@@ -29,6 +29,10 @@ def run(settings: Settings) -> Iterator[Row]:
         yield _cell_row(workload, kind, settings)
     for workload in settings.chosen(SEQUENCES):
         yield _lstm_row(workload, settings)
+    for workload in settings.chosen(SEQUENCES):
+        title = "Layers on scan"
+        yield ragged_row(workload, "RNN", True, settings, title)
+        yield ragged_row(workload, "LSTM", True, settings, title, proj_size=workload.hidden // 2)
     for kind in () if settings.workloads else GATES:
         yield _overhead_row(kind, settings)
 

@@ -4,13 +4,14 @@ from padless.nn._attention import MultiheadAttention
 from padless.nn._dropout_add import DropoutAdd
 from padless.nn._embedding import Embedding, EmbeddingBag
 from padless.nn._pool import Pool
-from padless.nn._recurrent import GRU, LSTM
-from padless.nn._recurrent_cells import GRUCell, LSTMCell
+from padless.nn._recurrent import GRU, LSTM, RNN
+from padless.nn._recurrent_cells import GRUCell, LSTMCell, RNNCell
 from padless.nn._transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
     "DropoutAdd",
     "Embedding",
     "EmbeddingBag",
@@ -18,6 +19,7 @@ __all__ = [
     "LSTMCell",
     "MultiheadAttention",
     "Pool",
+    "RNNCell",
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]

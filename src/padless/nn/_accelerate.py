@@ -11,16 +11,18 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from padless.nn._embedding import Embedding, EmbeddingBag
-from padless.nn._recurrent import GRU, LSTM
-from padless.nn._recurrent_cells import GRUCell, LSTMCell
+from padless.nn._recurrent import GRU, LSTM, RNN
+from padless.nn._recurrent_cells import GRUCell, LSTMCell, RNNCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _REPLACEMENTS: dict[type, type] = {
     nn.LSTM: LSTM,
     nn.GRU: GRU,
+    nn.RNN: RNN,
     nn.LSTMCell: LSTMCell,
     nn.GRUCell: GRUCell,
+    nn.RNNCell: RNNCell,
     nn.Embedding: Embedding,
     nn.EmbeddingBag: EmbeddingBag,
 }

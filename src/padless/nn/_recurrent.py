@@ -1,4 +1,4 @@
-"""LSTM and GRU."""
+"""LSTM, GRU and RNN."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
-from padless._core.checks import Integers, check_probability
+from padless._core.checks import Integers, check_choice, check_probability
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
     Device,
@@ -28,6 +28,7 @@ from padless.ops.recurrent import (
     Layer,
     choose_shortcut,
     run_stack,
+    scan_is_faster,
     serve,
     writable,
 )
@@ -46,6 +47,8 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         if not isinstance(x, Tensor):
             return None
         route = choose_shortcut(cell, x, self.proj_size, x is input)
+        if route == "torch" and kind is not Ragged and self._prefers_scan(cell, input, x):
+            route = None
         if self._has_unusual_weights():
             route = "torch"
         if route == "cpu" and kind is not PackedSequence:
@@ -67,12 +70,24 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
                 return False
         return True
 
+    def _prefers_scan(self, cell: str, input: Any, x: Tensor) -> bool:
+        if x is input:
+            steps = x.shape[self.batch_first and x.dim() == 3] if x.dim() else 0
+        else:
+            steps = len(sizes) if getattr(sizes := input.batch_sizes, "ndim", 0) else 0
+        batch = x.shape[:-1].numel() // max(steps, 1)
+        return scan_is_faster(cell, x, self.proj_size, self.hidden_size, batch, steps)
+
+    @property
+    def _public_name(self) -> str:
+        return self.mode.partition("_")[0]
+
     def _by_torch(self, theirs: Any, input: Any, hx: Any) -> tuple[Any, Any] | None:
         if _torch.jit_tracing():
             return theirs.forward(self, input, hx)
         if packed := type(input) is PackedSequence:
-            x, sizes, _, batch = read_input(self.mode, input, None, False)
-            check_batch_sizes(self.mode, sizes, batch, x.shape[0])  # type: ignore[arg-type]
+            x, sizes, _, batch = read_input(self._public_name, input, None, False)
+            check_batch_sizes(self._public_name, sizes, batch, x.shape[0])  # type: ignore[arg-type]
         try:
             output, state = theirs.forward(self, input, hx)
         except TORCH_REFUSALS:
@@ -127,7 +142,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         self, cell: str, input: Any, hx: Any, lengths: Integers | None, resets: Any, keep: int
     ) -> tuple[Any, Tensor, Any, Any]:
         """The output, the final h and c, and the last layer's cells if `keep` asks for them."""
-        op, directions = self.mode, 2 if self.bidirectional else 1
+        op, directions = self._public_name, 2 if self.bidirectional else 1
         x, index, layout, batch = read_input(op, input, lengths, self.batch_first)
         check_input(op, x, self.input_size)
         if resets is not None:
@@ -173,12 +188,20 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             h, c = h.index_select(1, rank), None if c is None else c.index_select(1, rank)
         return like_input(input, output), h, c, None if cells is None else like_input(input, cells)
 
+    def _with_one_state(
+        self, cell: str, theirs: Any, input: Any, hx: Any, lengths: Integers | None, resets: Any
+    ) -> tuple[Any, Tensor]:
+        plain = lengths is None and resets is None
+        if plain and (found := self._shortcut(cell, theirs, input, hx)) is not None:
+            return found
+        return self._run(cell, input, hx, lengths, resets, KEEP_NOTHING)[:2]
+
     def _read_state(self, cell: str, hx: Any, x: Tensor, batch: int | None) -> tuple[Any, Any]:
         """`batch` is None for one sequence with no batch dimension."""
         count, hidden = self.num_layers * (2 if self.bidirectional else 1), self.hidden_size
         outer = (count,) if batch is None else (count, batch)
         c_shape = (*outer, hidden) if CELLS[cell].has_c else None
-        h0, c0 = read_state(self.mode, hx, (*outer, self.proj_size or hidden), c_shape, x)
+        h0, c0 = read_state(self._public_name, hx, (*outer, self.proj_size or hidden), c_shape, x)
         if batch is None:
             return h0.unsqueeze(1), None if c0 is None else c0.unsqueeze(1)
         return h0, c0
@@ -320,11 +343,56 @@ class GRU(_Recurrent):
     ) -> tuple[Any, Tensor]:
         """Return `output, h`. The arguments are those of `LSTM.forward`, with `hx` one tensor."""
         cell = "gru" if self.reset_after else "gru_reset_before"
-        plain = lengths is None and resets is None
-        if plain and (found := self._shortcut(cell, nn.GRU, input, hx)) is not None:
-            return found
-        output, h, _, _ = self._run(cell, input, hx, lengths, resets, KEEP_NOTHING)
-        return output, h
+        return self._with_one_state(cell, nn.GRU, input, hx, lengths, resets)
+
+
+class RNN(_Recurrent):
+    """`torch.nn.RNN` over sequences of any lengths, fused on the CPU. State dicts load both ways.
+
+    Args:
+        recurrent_dropout: In training, dropout on the state that enters the recurrent product,
+            with one mask for the whole of a sequence.
+
+    The other arguments are torch's.
+
+    Example:
+        >>> output, h = RNN(8, 16)(Ragged.from_lengths(torch.randn(5, 8), [3, 0, 2]))
+        >>> output.values.shape, h.shape
+        (torch.Size([5, 16]), torch.Size([1, 3, 16]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recurrent_dropout: float = 0.0,
+    ) -> None:
+        check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        check_probability("RNN", "recurrent_dropout", recurrent_dropout)
+        shared = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__(f"RNN_{nonlinearity.upper()}", *shared, 0, device, dtype)
+        self.nonlinearity = nonlinearity
+        self.recurrent_dropout = recurrent_dropout
+
+    def forward(
+        self,
+        input: Sequences,
+        hx: Tensor | None = None,
+        *,
+        lengths: Integers | None = None,
+        resets: Sequences | None = None,
+    ) -> tuple[Any, Tensor]:
+        """Return `output, h`. The arguments are those of `LSTM.forward`, with `hx` one tensor."""
+        return self._with_one_state(self.mode.lower(), nn.RNN, input, hx, lengths, resets)
 
 
 def _suffixes(layers: int, directions: int) -> list[list[str]]:

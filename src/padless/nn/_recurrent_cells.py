@@ -1,4 +1,4 @@
-"""LSTMCell and GRUCell: one step of the same kernels."""
+"""LSTMCell, GRUCell and RNNCell: one step of the same layers."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from padless import _torch
-from padless._core.checks import check_floats
+from padless._core.checks import check_choice, check_floats, check_same_device
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
     Device,
@@ -146,3 +146,40 @@ class GRUCell(_Cell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         cell = "gru" if self.reset_after else "gru_reset_before"
         return self._step("GRUCell", cell, nn.GRUCell, input, hx)
+
+
+class RNNCell(_Cell):
+    """`torch.nn.RNNCell`. One step has nothing to fuse, but `padless.scan` fuses a loop of them.
+
+    Example:
+        >>> RNNCell(8, 16, nonlinearity="relu")(torch.randn(2, 8)).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_choice("RNNCell", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        super().__init__(input_size, hidden_size, bias, 1, device, dtype)
+        self.nonlinearity = nonlinearity
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        for name, weight in _torch.own_parameters(self).items():
+            # torch would multiply by a meta weight, and return uninitialized memory.
+            if isinstance(weight, Tensor) and (weight.is_meta or weight.is_sparse):
+                x, w = (
+                    check_floats("RNNCell", "input", input),
+                    check_floats("RNNCell", name, weight),
+                )
+                check_same_device("RNNCell", name, w, "input", x)
+        try:
+            return nn.RNNCell.forward(self, input, hx)  # type: ignore[arg-type]
+        except TORCH_REFUSALS:
+            check_choice("RNNCell", "nonlinearity", self.nonlinearity, ("tanh", "relu"))
+        return self._step("RNNCell", f"rnn_{self.nonlinearity}", nn.RNNCell, input, hx)

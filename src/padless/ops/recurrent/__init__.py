@@ -1,4 +1,4 @@
-"""LSTM and GRU layers, in one or both directions, over any layout. Callers check the input."""
+"""Recurrent layers, in one or both directions, over any layout. Callers check the input."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from padless._core.dtypes import autocasts, result_dtype, wide_dtype
 from padless._core.route import Route, tracing
 from padless.ops.dropout_add import dropout
-from padless.ops.recurrent import _cpu, _op, _reference, _released, _supplied, _torch  # noqa: F401
+from padless.ops.recurrent import _cpu, _op, _reference, _released, _scan, _supplied  # noqa: F401
 from padless.ops.recurrent._buffers import empty_result, map_floats, map_weights
 from padless.ops.recurrent._layer import (
     KEEP_GATES,
@@ -21,6 +21,7 @@ from padless.ops.recurrent._layer import (
     Weights,
 )
 from padless.ops.recurrent._route import choose_route, choose_shortcut
+from padless.ops.recurrent._scan import scan_is_faster
 from padless.ops.recurrent._torch import writable
 from padless.ops.recurrent.cells import CELLS
 
@@ -38,6 +39,7 @@ __all__ = [
     "layer_gradients",
     "run_layer",
     "run_stack",
+    "scan_is_faster",
     "serve",
     "writable",
 ]
@@ -55,7 +57,7 @@ def run_layer(layer: Layer) -> Result:
     if route == "reference":
         result = _reference.forward(cast)
     elif route == "torch" and not tracing():
-        result = _torch.forward(cast)
+        result = _scan.forward(cast)
     else:
         result = _op.forward(cast._replace(recompute=True) if route == "torch" else cast)
     parts = [p if p is None or p.dtype == dtype else p.to(dtype) for p in _as_asked(layer, result)]

@@ -1,4 +1,4 @@
-"""A recurrent layer as ONNX's LSTM or GRU, which take a padded `[T, B, I]` batch and lengths."""
+"""A recurrent layer as ONNX's LSTM, GRU or RNN, which take a padded `[T, B, I]` batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +64,8 @@ def _run(layer: Layer, x: Tensor, lengths: Tensor) -> list[Tensor]:
         "direction": "bidirectional" if directions == 2 else "forward",
         **operator.attributes,
     }
+    if operator.activation:
+        attributes["activations"] = [operator.activation] * directions
     if operator.peephole_order:
         inputs.append(peephole)
 

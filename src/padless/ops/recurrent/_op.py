@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padless._core.define import BackwardPass, define_op
 from padless._core.route import kernels, needs_reference_backward
-from padless.ops.recurrent import _onnx, _reference, _supplied, _torch
+from padless.ops.recurrent import _onnx, _reference, _scan, _supplied
 from padless.ops.recurrent._buffers import empty_gradients, empty_result, map_floats, map_weights
 from padless.ops.recurrent._layer import (
     KEEP_GATES,
@@ -86,7 +86,7 @@ def forward(layer: Layer) -> Result:
     if route in ("cpu", "triton"):
         return kernels(__package__, route).forward(layer)
     # Results must have the strides of `empty_result`, and be no one's views.
-    return Result(*[_own_copy(part) for part in _torch.forward(layer)])
+    return Result(*[_own_copy(part) for part in _scan.forward(layer)])
 
 
 def _flatten(found: Gradients) -> _FlatGradients:
@@ -124,7 +124,7 @@ def _by_recomputing(layer: Layer, given: Upstream) -> Gradients:
     grads = Result(given.output_grad, given.h_grad, given.c_grad, given.states_grad)  # type: ignore[arg-type]
     with torch.no_grad():
         right = forward.differentiate(
-            _torch.forward, layer._replace(for_backward=False), grads, wanted
+            _scan.forward, layer._replace(for_backward=False), grads, wanted
         )
     pairs = [(found.x, right.x), (found.h0, right.h0), (found.c0, right.c0)]
     for ours, theirs in zip(found.weights, right.weights, strict=False):

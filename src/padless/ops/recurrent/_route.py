@@ -49,14 +49,15 @@ def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route 
 
 def _route_by_dtype(cell: str, x: Tensor, proj_size: int) -> Route:
     route = route_for(x)
-    if not (proj_size or x.dtype is torch.float64) or route in ("reference", "torch"):
+    plain = CELLS[cell].has_kernel and not proj_size and x.dtype is not torch.float64
+    if plain or route in ("reference", "torch"):
         return route
-    if not tracing():
-        reason = "proj_size" if proj_size else "float64"
+    reason = "float64" if x.dtype is torch.float64 else "proj_size" if route == "triton" else None
+    if reason and CELLS[cell].has_kernel and not tracing():
         warn_once(
             f"padless has no fused {CELLS[cell].op} kernel for {reason}, and uses plain PyTorch."
         )
-    return "torch"
+    return "torch"  # on the CPU, `_scan` takes what it can of this route
 
 
 def _torch_wins_in_16_bits(layer: Layer) -> bool:

@@ -74,6 +74,7 @@ def _flops(call: Scan) -> int:
     "scan",
     fake=_empty_result,
     save=lambda call, result: (call, [result.saved]),
+    constants=lambda call, result: [result.saved],
     backward=_gradients_of_scan,
     reference=_reference.forward,
     flops=_flops,

@@ -32,6 +32,7 @@ class OnnxOperator(NamedTuple):
     gate_order: tuple[int, ...]
     attributes: Mapping[str, int] = {}
     peephole_order: tuple[int, ...] = ()
+    activation: str | None = None  # if it is not the operator's default
 
 
 class Derivative(NamedTuple):
@@ -62,6 +63,7 @@ class Cell(NamedTuple):
         has_c: Whether it carries a second state beside `h`.
         step: The definition: `step(W_ih x + b_ih, h after dropout, state, weights, layer)`.
         forget_gate: The gate to which `forget_bias` is added.
+        has_kernel: Whether `csrc/recurrent/cells` has it. If not, `scan` fuses its `step`.
     """
 
     name: str
@@ -74,3 +76,4 @@ class Cell(NamedTuple):
     torch: TorchKernels | None = None
     onnx: OnnxOperator | None = None
     derivative: Derivative | None = None
+    has_kernel: bool = True
