@@ -42,11 +42,16 @@ def write_stores(
     """Write a shard's files, and yield the number of the table and the entry of each."""
     for number, store in enumerate(stores):
         for first, last, tensors in _contents(store, buckets, delta):
-            path = folder / f"table{number}-{first:05}.safetensors"
-            write_synced(path, data := safetensors.torch.save(tensors))
-            described = {"rows": tensors[IDS].shape[0], "buckets": [first, last]}
-            yield number, entry_for(path.name, data) | described
+            entry = _write_file(folder / f"table{number}-{first:05}.safetensors", tensors)
+            yield number, entry | {"buckets": [first, last]}
     sync_folder(folder)
+
+
+def _write_file(path: Path, tensors: dict[str, Tensor]) -> Entry:
+    data, rows = safetensors.torch.save(tensors), tensors[IDS].shape[0]
+    tensors.clear()  # a job that pauses must hold no file in memory
+    write_synced(path, data)
+    return entry_for(path.name, data) | {"rows": rows}
 
 
 def _contents(store: Store, buckets: range, delta: bool) -> Iterator[tuple[int, int, Any]]:
@@ -70,7 +75,7 @@ def _contents(store: Store, buckets: range, delta: bool) -> Iterator[tuple[int, 
             if delta:
                 ids, ascending = removed[kind]
                 its[REMOVED] = ids[slice(*np.searchsorted(ascending, [first, last]))]
-            tensors |= {_PREFIXES[kind] + name: tensor for name, tensor in its.items()}
+            tensors |= {_PREFIXES[kind] + name: its.pop(name) for name in list(its)}
         yield first, last, tensors
 
 
