@@ -16,9 +16,10 @@ namespace {
 // any of them.
 constexpr int64_t kKeyRun = 2 * kTileRows;
 
-// A tile and its operands stay in the L2 cache.
+// Each tile reads its keys and adds to their gradients again, which costs more than outgrowing the
+// L2 cache a little: 256 was 5% faster than 128.
 int64_t block_size(const Problem& problem) {
-  return problem.widest() <= 128 ? 2 * kBlockStep : kBlockStep;
+  return problem.widest() <= 128 ? 4 * kBlockStep : 2 * kBlockStep;
 }
 
 // One head of a contiguous gradient, from the start of a row. Items come in rising order at first,

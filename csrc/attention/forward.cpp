@@ -9,11 +9,11 @@
 namespace padless::attention {
 namespace {
 
-constexpr int64_t kKeyBlock = 128;
+constexpr int64_t kKeyBlock = 256;
 
 // As many queries as stay in the L2 cache with their results, to share the copy of the keys.
 int64_t query_block(const Problem& problem) {
-  return std::clamp(round_up(16384 / problem.widest(), kBlockStep), kBlockStep, 4 * kBlockStep);
+  return std::clamp(round_up(32768 / problem.widest(), kBlockStep), kBlockStep, 8 * kBlockStep);
 }
 
 class alignas(kCacheLine) Forward {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attention/attention.h"
-#include "core/parallel.h"
+#include "core/rows.h"
 
 namespace padless::attention {
 
@@ -16,15 +16,13 @@ struct Task {
   int64_t part;   // its blocks are those whose number is `part`, modulo `parts`
   int64_t parts;
   int64_t longest;  // the most keys in any of its rows
-  double cost;
 
-  // Calls body(row, head, next) for each unit. `next` is the row after, if the task has it too.
+  // Calls body(row, head, next) for each unit. `next` is the row after, or null.
   template <class Body>
   void for_units(const std::vector<Row>& rows, int64_t heads, Body body) const {
-    const Row* last = &rows[(units.end - 1) / heads];
     for (int64_t unit = units.begin; unit < units.end; ++unit) {
       const Row* row = &rows[unit / heads];
-      body(*row, unit % heads, row < last ? row + 1 : nullptr);
+      body(*row, unit % heads, row < &rows.back() && parts == 1 ? row + 1 : nullptr);
     }
   }
 };
@@ -46,18 +44,18 @@ class Plan {
   int64_t most_queries() const { return most_queries_; }
   int64_t longest() const { return longest_; }
 
-  // Calls body(thread, index of a task) for each task, the costliest first.
+  // Calls body(thread, index of a task) for each task. A thread mostly takes neighbouring ones.
   template <class Body>
   void run(Body body) const {
-    std::atomic<size_t> taken = 0;
-    parallel(threads_, [&](int thread, int) {
-      for (size_t i; (i = taken++) < tasks_.size();) body(thread, i);
-    });
+    queue_.run([&](int thread, size_t index, int64_t, int64_t) { body(thread, index); });
   }
 
  private:
-  std::vector<Task> tasks_;
+  Plan(const Problem& problem, Pass pass, int64_t block, int threads, double cycles);
+
   int threads_;
+  Tasks queue_;
+  std::vector<Task> tasks_;
   int64_t most_parts_ = 1, most_queries_ = 0, longest_ = 0;
 };
 

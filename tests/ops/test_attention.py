@@ -105,19 +105,19 @@ def test_equal_rows_match_torch(backend, causal):
 
 @every_option
 def test_self_attention_matches_the_reference(backend, options):
-    lengths = [3, 0, 1, 8, 17, 140, 9]
+    lengths = [3, 0, 1, 8, 17, 270, 9]
     check(backend, lengths, lengths, options)
 
 
 @every_option
 def test_cross_attention_with_grouped_heads(backend, options):
-    lengths = [3, 0, 5, 75, 2, 20], [9, 4, 0, 6, 140, 20]
+    lengths = [3, 0, 5, 75, 2, 20], [9, 4, 0, 6, 270, 20]
     check(backend, *lengths, options, heads=(4, 2), sizes=(5, 19))
 
 
 @every_option
 def test_one_query_a_row(backend, options):
-    check(backend, None, [4, 0, 150, 1, 33], options, heads=(6, 2), sizes=(16, 12))
+    check(backend, None, [4, 0, 300, 1, 33], options, heads=(6, 2), sizes=(16, 12))
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), (24, 3), (67, 64), (270, 140)], ids=str)
@@ -194,7 +194,7 @@ def test_what_is_not_finite_stays_in_its_row(backend, name, bad):
 
 
 def test_large_scores_do_not_overflow(backend):
-    q, k, v = inputs([200], [200], device=backend.device)
+    q, k, v = inputs([20], [600], device=backend.device)
     q = (q * 30).round()
     batches = q, k.round() + 40, v
     assert_near(results(batches, {"scale": 1.0})[0], reference(batches, {"scale": 1.0})[0])

@@ -108,10 +108,12 @@ def _method(name: str, func: Callable[..., Any], rule: _functions.Rule) -> Calla
     return method
 
 
-# These methods would also take further dims one by one, which no rule checks.
-_ONE_DIM = {
+# The first two would also take further dims one by one, which no rule checks. The compiler cannot
+# trace `Tensor.unflatten` as a function.
+_STAND_INS = {
     "flip": lambda values, dims: values.flip(dims),
     "squeeze": lambda values, dim: values.squeeze(dim),
+    "unflatten": torch.unflatten,
 }
 
 
@@ -120,7 +122,9 @@ def _add_tensor_methods() -> None:
         setattr(Operators, name, _method(name, getattr(Tensor, name), _functions.elementwise))
     for name, rule in _functions.RULES_BY_NAME.items():
         if hasattr(Tensor, name) and not name.startswith("__"):
-            setattr(Operators, name, _method(name, _ONE_DIM.get(name, getattr(Tensor, name)), rule))
+            setattr(
+                Operators, name, _method(name, _STAND_INS.get(name, getattr(Tensor, name)), rule)
+            )
 
 
 _add_tensor_methods()
