@@ -5,8 +5,8 @@
 //
 // Scores are made a tile at a time, transposed: a key to a row, and a query to a vector lane. The
 // softmax is then elementwise down the rows, and needs no sum across lanes, which would cost more
-// than the products do on short rows. Blocks of the operands are first copied to float32 buffers,
-// so the loops see neither strides, dtypes nor the ends of vectors.
+// than the products do on short rows. The loops see only whole vectors of float32: other operands
+// are copied to buffers, a block at a time.
 #pragma once
 
 #include <algorithm>
@@ -49,6 +49,18 @@ class Heads {
   // to[i] = scale * self[first + i, head], and then zeros to the end of a vector.
   void read(int64_t first, int64_t count, int64_t head, Matrix<float> to, float scale = 1) const {
     read_(*this, first * item_stride_ + head * head_stride_, count, to, scale);
+  }
+
+  // The same items, where they lie if that is as good as a copy, and otherwise read into `buffer`.
+  // Rows that are far apart share cache sets, which matters only if they are `reread`.
+  Matrix<const float> view(int64_t first, int64_t count, int64_t head, Matrix<float> buffer,
+                           bool reread) const {
+    if (reread || element_bytes_ != sizeof(float) || width_ % kWidth) {
+      read(first, count, head, buffer);
+      return buffer;
+    }
+    return {static_cast<const float*>(data_) + first * item_stride_ + head * head_stride_,
+            item_stride_};
   }
 
   // self[first + i, head] = from[i] * scales[i], or zeros where that scale is zero.
@@ -95,6 +107,9 @@ class Heads {
   void (*read_)(const Heads&, int64_t, int64_t, Matrix<float>, float) = nullptr;
   void (*write_)(const Heads&, int64_t, int64_t, Matrix<const float>, const float*) = nullptr;
 };
+
+// Keys and values are worth copying for more queries than this.
+constexpr int64_t kFewQueries = 64;
 
 // The items of the next row that are fetched during one of `units` units of this one.
 inline Range prefetched(int64_t items, int64_t unit, int64_t units) {

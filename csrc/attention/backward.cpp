@@ -22,8 +22,8 @@ int64_t block_size(const Problem& problem) {
   return problem.widest() <= 128 ? 4 * kBlockStep : 2 * kBlockStep;
 }
 
-// One head of a contiguous gradient, from the start of a row. Items come in rising order at first,
-// so that those not yet written need no zeros to be added to.
+// One head of a contiguous gradient, from the start of a row. It knows how far it has been written,
+// so that the first sums are stored and need no zeros to be added to.
 class Sums {
  public:
   Sums(float* data, int64_t first, int64_t heads, int64_t head, int64_t width)
@@ -61,6 +61,19 @@ class Sums {
         store(to + d, load(to + d, lanes) + load(part + d) * scale, lanes);
       });
     }
+    written_ = std::max(written_, items.end);
+  }
+
+  // Adds a b, by way of `buffer` unless the width is whole vectors.
+  void add_product(Range items, int64_t depth, Left a, Right b, Matrix<float> buffer) {
+    if (width_ % kWidth) {
+      multiply(items.size(), round_up(width_, kWidth), depth, a, b, buffer, {});
+      return add(items, buffer);
+    }
+    const bool fresh = items.begin >= written_;
+    clear_rest(fresh ? items.begin : items.end);
+    const Matrix<float> to = rows_.from(items.begin, 0);
+    multiply(items.size(), width_, depth, a, b, to, fresh ? Matrix<float>{} : to);
     written_ = std::max(written_, items.end);
   }
 
@@ -134,8 +147,10 @@ class alignas(kCacheLine) Backward {
           const Range keys = seen.within({j, j + block});
           if (keys.empty()) continue;
           if (!std::exchange(begun, true)) read_queries(row, head, queries);
-          problem_.k.read(row.first_key + keys.begin, keys.size(), kv_head, k_);
-          problem_.v.read(row.first_key + keys.begin, keys.size(), kv_head, v_);
+          const bool reread = queries.size() > kFewQueries;
+          const int64_t first = row.first_key + keys.begin;
+          const auto k = problem_.k.view(first, keys.size(), kv_head, k_, reread);
+          const auto v = problem_.v.view(first, keys.size(), kv_head, v_, reread);
           if (row.keys > kPrefetchedItems) {
             const Range next = seen.part(std::min(j + step, seen.end), block);
             ahead_.start({k_grad.runs(keys, 1), v_grad.runs(keys, 1),
@@ -143,12 +158,9 @@ class alignas(kCacheLine) Backward {
                           problem_.v.runs(row.first_key, next, kv_head, 1)},
                          kStepsPerPanel * ceil_div(queries.size(), kPanel));
           }
-          differentiate_tile(row, head, queries, keys);
-          // k_ and v_ have been used, and now take their gradients.
-          multiply_by_keys(row, queries, keys, weights_, out_grad_, v_, problem_.v.padded_width());
-          v_grad.add(keys, v_);
-          multiply_by_keys(row, queries, keys, score_grads_, q_, k_, problem_.q.padded_width());
-          k_grad.add(keys, k_);
+          differentiate_tile(row, head, queries, keys, k, v);
+          add_by_keys(row, queries, keys, weights_, out_grad_, v_grad, v_);
+          add_by_keys(row, queries, keys, score_grads_, q_, k_grad, k_);
           if (bias_sums.data) add_to_bias(row, queries, keys, bias_sums[head], bias_sums.stride);
         }
         q_grad.assume_written(round ? queries.end : queries.begin);
@@ -184,15 +196,17 @@ class alignas(kCacheLine) Backward {
         store(log_sums_ + i, load(log_sums + i, lanes));
         store(dots_ + i, Floats{});
       });
-      given_.out.read(first, count, head, q_grad_, 1 / problem_.kept_scale);
+      const auto out = given_.out.view(first, count, head, q_grad_, false);
+      const float undo = 1 / problem_.kept_scale;
       const int64_t columns = problem_.v.padded_width();
-      for (int64_t i = 0; i < count; ++i) dots_[i] = dot(out_grad_[i], q_grad_[i], columns);
+      for (int64_t i = 0; i < count; ++i) dots_[i] = dot(out_grad_[i], out[i], columns) * undo;
     }
     for (int64_t i = 0; i < count; ++i) fill_row(q_grad_[i], 0, problem_.q.padded_width());
   }
 
   // Fills weights_ and score_grads_ wherever a run of keys may read them, and adds to q_grad_.
-  void differentiate_tile(const Row& row, int64_t head, Range queries, Range keys) {
+  void differentiate_tile(const Row& row, int64_t head, Range queries, Range keys,
+                          Matrix<const float> k, Matrix<const float> v) {
     const int64_t depth = problem_.v.width();
     scores_.begin_tile(row, head, queries, keys);
     for (int64_t i = 0; i < queries.size(); i += kPanel) {
@@ -203,9 +217,9 @@ class alignas(kCacheLine) Backward {
       const Panel panel{row, head, some, seen, weights_.from(j, i)};
       const Matrix<float> grads = score_grads_.from(j, i), q_grad = q_grad_.from(i, 0);
       ahead_.step();
-      scores_.compute(panel, k_.from(j, 0), packed_q_ + i * problem_.q.width());
+      scores_.compute(panel, k.from(j, 0), packed_q_ + i * problem_.q.width());
       ahead_.step();
-      multiply(seen.size(), panel.lanes(), depth, Left::rows(v_.from(j, 0)),
+      multiply(seen.size(), panel.lanes(), depth, Left::rows(v.from(j, 0)),
                Right::packed(packed_out_grad_ + i * depth, depth), grads, {});
       if (problem_.cutoff) {
         scores_.draw(panel);
@@ -216,7 +230,7 @@ class alignas(kCacheLine) Backward {
       if (problem_.cutoff) scores_.drop(panel, panel.scores);
       ahead_.step();
       multiply(some.size(), problem_.q.padded_width(), seen.size(), Left::columns(grads),
-               Right::rows(k_.from(j, 0)), q_grad, q_grad);
+               Right::rows(k.from(j, 0)), q_grad, q_grad);
 
       for (Range margin :
            {Range{seen.begin - kKeyRun, seen.begin}, {seen.end, seen.end + kKeyRun}}) {
@@ -257,9 +271,9 @@ class alignas(kCacheLine) Backward {
     }
   }
 
-  // to [keys, columns] = tile [keys, queries] by [queries, columns], less what is hidden.
-  void multiply_by_keys(const Row& row, Range queries, Range keys, Matrix<const float> tile,
-                        Matrix<const float> by, Matrix<float> to, int64_t columns) const {
+  // Adds tile [keys, queries] by [queries, width], less what is hidden, to the keys' `sums`.
+  void add_by_keys(const Row& row, Range queries, Range keys, Matrix<const float> tile,
+                   Matrix<const float> by, Sums& sums, Matrix<float> buffer) const {
     const bool whole = row.distance(queries.begin, keys.end - 1) >= problem_.nearest &&
                        row.distance(queries.end - 1, keys.begin) <= problem_.farthest;
     const int64_t run = whole ? keys.size() : kKeyRun;
@@ -267,8 +281,8 @@ class alignas(kCacheLine) Backward {
       const Range some = keys.part(keys.begin + j, run);
       const Range seeing = problem_.queries_for(row, some).within(queries);
       const int64_t i = seeing.begin - queries.begin;
-      multiply(some.size(), columns, seeing.size(), Left::rows(tile.from(j, i)),
-               Right::rows(by.from(i, 0)), to.from(j, 0), {});
+      sums.add_product(some, seeing.size(), Left::rows(tile.from(j, i)), Right::rows(by.from(i, 0)),
+                       buffer);
     }
   }
 

@@ -73,8 +73,9 @@ class alignas(kCacheLine) Forward {
 
   void add_tile(const Row& row, int64_t head, Range queries, Range keys) {
     const int64_t kv_head = head / problem_.group(), columns = problem_.v.padded_width();
-    problem_.k.read(row.first_key + keys.begin, keys.size(), kv_head, k_);
-    problem_.v.read(row.first_key + keys.begin, keys.size(), kv_head, v_);
+    const bool reread = queries.size() > kFewQueries;
+    const auto k = problem_.k.view(row.first_key + keys.begin, keys.size(), kv_head, k_, reread);
+    const auto v = problem_.v.view(row.first_key + keys.begin, keys.size(), kv_head, v_, reread);
     if (row.keys > kPrefetchedItems) {
       const Range next = problem_.keys_for(row, queries).part(keys.end, kKeyBlock);
       ahead_.start({problem_.k.runs(row.first_key, next, kv_head, 1),
@@ -90,7 +91,7 @@ class alignas(kCacheLine) Forward {
       const int64_t j = panel.keys.begin - keys.begin;
       const bool begun = seen.begin < keys.begin;
       ahead_.step();
-      scores_.compute(panel, k_.from(j, 0), packed_q_ + i * problem_.q.width());
+      scores_.compute(panel, k.from(j, 0), packed_q_ + i * problem_.q.width());
       ahead_.step();
       problem_.silu ? silu(panel, i) : softmax(panel, i, begun);
       if (problem_.cutoff) {
@@ -100,7 +101,7 @@ class alignas(kCacheLine) Forward {
       const Matrix<float> sums = sums_.from(i, 0);
       ahead_.step();
       multiply(some.size(), columns, panel.keys.size(), Left::columns(weights_),
-               Right::rows(v_.from(j, 0)), sums, begun ? sums : Matrix<float>{});
+               Right::rows(v.from(j, 0)), sums, begun ? sums : Matrix<float>{});
     }
   }
 

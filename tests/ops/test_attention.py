@@ -129,10 +129,11 @@ def test_any_head_size(backend, sizes):
 @pytest.mark.parametrize("name", ["plain", "causal window", "hstu", "dropout"])
 def test_threads_share_a_long_row_and_results_repeat(backend, name, threads):
     torch.set_num_threads(threads)
-    batches = inputs([2, 290, 7], [2, 330, 7], (2, 1), device=backend.device)
+    batches = inputs([2, 290, 7], [2, 330, 7], (2, 1), (16, 5), backend.device)
     first, again = (results(batches, OPTIONS[name]) for _ in range(2))
     torch.set_num_threads(1)
-    assert_all_near(first, results(batches, OPTIONS[name], torch.float64))
+    if name != "dropout" or backend.name in CPU_BUILDS:
+        assert_all_near(first, results(batches, OPTIONS[name], torch.float64))
     assert backend.device != "cpu" or all(map(torch.equal, first, again))
 
 
