@@ -26,6 +26,8 @@ MODULES = {
     "padless.compat.paddle": "migrating.md#paddle",
     "padless.compat.elasticdl": "migrating.md#elasticdl",
 }
+# What other libraries look for on a Ragged.
+HOOKS = ("is_nested", "convert_to_tensors")
 MADE_BY_PADLESS = ("padless.distributed", "padless.columns._state", "padless.columns._features")
 
 
@@ -33,7 +35,7 @@ def signature(function) -> str:
     """Without annotations, which make the lines too long to scan."""
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return re.sub(r"<class '(\w+)'>", r"\1", str(inspect.Signature(bare)))
+    return re.sub(r"<(?:class '|function )(\w+).*?>", r"\1", str(inspect.Signature(bare)))
 
 
 def entry(name: str, value, indent: str = "") -> str:
@@ -62,7 +64,7 @@ def members(cls: type, public: list) -> list[str]:
     own = {
         name: value
         for name, value in found.items()
-        if value.__doc__ and not value.__doc__.endswith(", within each row.")
+        if value.__doc__ and name not in HOOKS and not value.__doc__.endswith(", within each row.")
     }
     return [entry(name, value, "  ") for name, value in own.items()]
 

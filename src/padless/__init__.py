@@ -19,7 +19,7 @@ from padless.ragged import Ragged, TokenBatchSampler, collate, group
 if TYPE_CHECKING:
     from padless import columns, compat, distributed
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Ragged",
