@@ -38,6 +38,14 @@ def test_other_suites_take_a_users_sizes(suite, capsys):
     assert "yours" in capsys.readouterr().out
 
 
+def test_the_scan_suite_takes_a_users_sizes(monkeypatch, capsys):
+    monkeypatch.setattr("padless.bench.scan.peak_megabytes", lambda *_: "")
+    bench.main(["scan", *QUICK, "--batch", "3", "--length", "4", "--inputs", "5"])
+    output = capsys.readouterr().out
+    assert "yours minGRU" in output
+    assert "yours LSTM proj_size=4" in output
+
+
 def test_the_torch_back_end_is_timed_on_a_users_sizes(capsys):
     bench.main(["torch_backend", *QUICK, "--batch", "3", "--length", "4"])
     assert "yours GRU" in capsys.readouterr().out

@@ -279,6 +279,7 @@ def test_autocast_keeps_the_state_s_dtype_and_gives_y_torch_s(route, monkeypatch
     assert layer.weight.grad.dtype == torch.float32
 
 
+@pytest.mark.integration
 def test_compile():
     model = Model(reverse=True)
     compiled = torch.compile(model, backend="aot_eager")

@@ -34,4 +34,5 @@ def describe(skeleton: Any) -> str:
 
 
 def _like(sequence: Any, parts: list[Any]) -> Any:
-    return type(sequence)(*parts) if hasattr(sequence, "_fields") else type(sequence)(parts)
+    kind = type(sequence)
+    return kind(parts) if kind in (tuple, list) or not hasattr(kind, "_fields") else kind(*parts)
