@@ -11,10 +11,9 @@
 #include <vector>
 
 #include "core/activations.h"
-#include "core/arena.h"
 #include "core/parallel.h"
 #include "core/share.h"
-#include "linear_cross_entropy/problem.h"
+#include "linear_cross_entropy/memory.h"
 
 namespace padless::linear_cross_entropy {
 namespace {
@@ -24,6 +23,10 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 PADLESS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+PADLESS_INLINE Floats unless_equal(const uint32_t* ids, uint32_t id, Floats values, float fill) {
+  return load_lanes<Words>(ids, kWidth) == id ? splat(fill) : values;
+}
 
 // c = a b, or c += a b. The rows are split between prefetching one thing and the other.
 void multiply_and_fetch(int64_t rows, int64_t columns, int64_t depth, Left a, Right b,
@@ -36,79 +39,10 @@ void multiply_and_fetch(int64_t rows, int64_t columns, int64_t depth, Left a, Ri
   multiply(rows - split, columns, depth, a, b, rest, add ? rest : none, false, other);
 }
 
-template <class T>
-T* take(Arena& arena, int64_t count) {
-  return reinterpret_cast<T*>(arena.take(count * sizeof(T) / sizeof(float)));
-}
-
-// For each item of a block, over some of its classes. A million float32 additions would drift.
-struct Totals {
-  Totals(Arena& arena, int64_t block)
-      : largest(arena.take(block)),
-        exponentials(take<double>(arena, block)),
-        logits(take<double>(arena, block)),
-        classes(take<double>(arena, block)) {}
-
-  float* largest;
-  double* exponentials;      // the sum of exp(logit - largest)
-  double *logits, *classes;  // their sum and their number, for label smoothing
-};
-
 // sums = sums * rescale + more
 PADLESS_INLINE void accumulate(double* sums, Floats more, Floats rescale = splat(1.f)) {
   for (int lane = 0; lane < kWidth; ++lane) sums[lane] = sums[lane] * rescale[lane] + more[lane];
 }
-
-struct TeamMemory {
-  TeamMemory(Arena& arena, const Problem& p, const Plan& plan)
-      : x(arena.take(plan.block, p.width)),
-        x_transposed(arena.take(packed_size(p.width, plan.block))),
-        target_logits(arena.take(plan.block)) {}
-
-  Matrix<float> x;
-  float *x_transposed, *target_logits;
-};
-
-// The other members of the team read `own` and `x_grad`.
-struct MemberMemory {
-  MemberMemory(Arena& arena, const Problem& p, const Plan& plan)
-      : own(arena, plan.block),
-        all(arena, plan.block),
-        x_grad(arena.take(p.x_grad ? plan.block : 0, p.width)),
-        tile(arena.take(plan.tile, plan.block)),
-        rows(arena.take(plan.tile, p.width)),
-        tails(arena.take(plan.tile * kWidth)),
-        ids(take<uint32_t>(arena, plan.tile)),
-        targets(take<uint32_t>(arena, plan.block)),
-        items(take<int64_t>(arena, plan.block)),
-        scales(arena.take(plan.block)),
-        factors(arena.take(plan.block)),
-        uniform(arena.take(plan.block)),
-        kept(arena.take(plan.kept_tiles * (plan.tile + 1) * plan.block)) {}
-
-  Totals own, all;       // over this member's classes, and over all
-  Matrix<float> x_grad;  // from this member's classes
-  Matrix<float> tile;    // logits, and then their gradients
-  Matrix<float> rows;    // the tile's rows of the table
-  float* tails;          // the last, partial vector of each row of the table's gradient
-  uint32_t *ids, *targets;
-  int64_t* items;
-  // A logit's gradient is factor * exp(logit - largest) - uniform, and at the target a further
-  // -scale * (1 - smoothing).
-  float *scales, *factors, *uniform;
-  // For each tile and each vector of items: the running maximum, and exp(logit - that) of each
-  // class.
-  float* kept;
-};
-
-// Where a team sums the table's gradient. The first team uses the result itself.
-struct TableGradient {
-  TableGradient(Arena& arena, const Problem& p, bool first)
-      : weight(first || !p.weight_grad ? p.weight_grad : arena.take(p.classes * p.width)),
-        bias(first || !p.bias_grad ? p.bias_grad : arena.take(p.classes)) {}
-
-  float *weight, *bias;
-};
 
 class Worker {
  public:
@@ -375,10 +309,13 @@ class Worker {
                        rows_after(c));
     if (!p_.bias && !p_.log_q && !p_.sampled) return;
     describe_classes(c, n);
+    const uint32_t* const targets = p_.sampled ? my_.targets : nullptr;
     for (int64_t r = 0, padded = padded_; r < n; ++r) {
-      const float added = offset(id(c + r));
+      const uint32_t row = id(c + r);
+      const float added = offset(row);
       for (int64_t i = 0; i < padded; i += kWidth) {
-        store(tile[r] + i, unless_hidden(r, i, load(tile[r] + i) + added, kMasked));
+        const Floats logits = load(tile[r] + i) + added;
+        store(tile[r] + i, targets ? unless_equal(targets + i, row, logits, kMasked) : logits);
       }
     }
   }
@@ -389,8 +326,7 @@ class Worker {
 
   // `values`, with `fill` for those of the items from i on whose target hides the tile's class r.
   PADLESS_INLINE Floats unless_hidden(int64_t r, int64_t i, Floats values, float fill) const {
-    if (!p_.sampled) return values;
-    return load_lanes<Words>(my_.targets + i, kWidth) == my_.ids[r] ? splat(fill) : values;
+    return p_.sampled ? unless_equal(my_.targets + i, my_.ids[r], values, fill) : values;
   }
 
   // Calls body(i, element) for each item whose target has an element in the tile.
@@ -461,12 +397,6 @@ void add_share(float* to, const float* from, int64_t size, int part, int parts) 
 }
 
 }  // namespace
-
-int64_t memory_for(const Problem& p, const Plan& plan) {
-  Arena team, member, copy;
-  TeamMemory(team, p, plan), MemberMemory(member, p, plan), TableGradient(copy, p, false);
-  return team.used() * plan.teams + member.used() * plan.threads() + copy.used() * (plan.teams - 1);
-}
 
 double run(const Problem& p, int threads) {
   const Plan plan(p, threads);

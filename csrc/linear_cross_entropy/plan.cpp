@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "linear_cross_entropy/problem.h"
+#include "linear_cross_entropy/memory.h"
 
 namespace padless::linear_cross_entropy {
 namespace {

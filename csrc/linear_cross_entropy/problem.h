@@ -5,8 +5,7 @@
 //   targets  [N]      in [0, V), or `ignore_index`; the binding has checked this
 //
 // The kernel visits C classes: the `negatives`, or else the rows [first, first + C) of the table.
-// With negatives, an item's target is one more class of its own, and hides the negatives equal to
-// it.
+// With negatives, an item's target is one more class of its own, and hides those equal to it.
 #pragma once
 
 #include "core/any_floats.h"
@@ -57,9 +56,6 @@ struct Plan {
 
   int threads() const { return teams * members; }
 };
-
-// The floats of working memory that `run` takes.
-int64_t memory_for(const Problem& problem, const Plan& plan);
 
 // Writes the results of the items that are not ignored, of which there must be some, and returns
 // the sum of their losses.

@@ -137,8 +137,7 @@ class Search {
     }
   }
 
-  // A vector holds one row's scores for neighbouring queries. `following` rows are fetched
-  // meanwhile.
+  // A vector holds one row's scores for neighbouring queries. `following` rows are prefetched.
   void search_by_product(int64_t count, int64_t id, int64_t n, int64_t following) {
     const int64_t padded = round_up(n, kTileRows), columns = round_up(count, kWidth);
     const Matrix<float> scores = scores_;

@@ -80,8 +80,7 @@ class IdSet {
 };
 
 // Candidates pile up until their buffer is full, and are then cut back to the best k. Unlike a
-// heap, that costs the same for each candidate whatever k is, and in whatever order the scores
-// come.
+// heap, that costs the same for each candidate whatever k is, and however the scores are ordered.
 struct Selection {
   // The buffer for the best k of `ids` ids. One that can hold them all never fills.
   static int64_t capacity_for(int64_t k, int64_t ids) {
