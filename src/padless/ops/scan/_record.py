@@ -68,7 +68,7 @@ class Placeholder(Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def is_floating_point(self) -> bool:
@@ -77,11 +77,11 @@ class Placeholder(Tensor):
     def __len__(self) -> NoReturn:
         raise UnfusableError("uses the number of rows; x.shape[0] can stand in a shape")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a placeholder of padless.scan, {list(self.shape)}, {self.dtype}>"
 
     @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
             "scan: a tensor from inside step was used outside it, where it has no data. Return it "
             "as a part of y."
@@ -110,7 +110,7 @@ def record(
                 "Carry a counter in the state, and draw with torch.rand_like or dropout."
             )
         found = _remembered[key] = _describe_graph(states, outputs)
-    return Recording(*found, recorder.parameters, recorder.numbers)
+    return Recording(found[0], found[1], recorder.parameters, recorder.numbers)
 
 
 def _describe_graph(states: Sequence[Value], outputs: Sequence[Value]) -> tuple[str, list[Any]]:
@@ -273,7 +273,7 @@ class _Recorder(TorchFunctionMode):
         if isinstance(item, (numbers.Real, torch.SymInt)):
             return self._describe(
                 float(item) if not hasattr(item, "__index__") else int(item), lifts
-            )  # type: ignore[call-overload]
+            )
         raise UnfusableError(f"passes torch a {kind.__name__}")
 
     def _capture(self, tensor: Tensor) -> Value:

@@ -69,7 +69,7 @@ class RowCount(torch.SymInt):
         pass
 
     @property
-    def node(self) -> NoReturn:  # type: ignore[override]
+    def node(self) -> NoReturn:
         """All arithmetic on a SymInt reads this."""
         raise UnfusableError("uses the number of rows")
 
