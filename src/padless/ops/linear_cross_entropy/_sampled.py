@@ -45,7 +45,7 @@ def table_gradient(call: LossCall, x: Tensor | None, of_targets: Tensor, rest: T
     return _torch.sparse_rows(used[0], sums, (rows, *sums.shape[1:])) if call.sparse else sums
 
 
-def _empty_rows(terms: _Terms, count: int) -> Tensor:
+def _empty_rows(terms: _Terms, count: int | torch.SymInt) -> Tensor:
     return terms.rest.new_empty(count, terms.rest.shape[1], dtype=terms.dtype)
 
 
