@@ -39,6 +39,7 @@ def test_by_default_sizes_become_dynamic_after_one_recompilation():
     assert counter.frame_count == 2
 
 
+@pytest.mark.integration
 def test_compiled_dropout_draws_a_mask_for_each_call_and_repeats_it_in_backward():
     @torch.compile(fullgraph=True)
     def twice(x, y):

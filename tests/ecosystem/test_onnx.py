@@ -19,6 +19,8 @@ import padless
 from padless import Ragged
 from padless.nn import GRU, LSTM
 
+pytestmark = pytest.mark.integration
+
 LENGTHS = [[1, 4, 0], [1], [0, 0, 40, 0, 2, 2, 7], [0, 0], []]
 MODES = ["sum", "mean", "sqrtn", "max", "min", "first", "last"]
 ROWS = 6

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOLERANCE, also_on_torch, assert_near, raises_soon, strided
+from support import KERNELS, TOLERANCE, also_on_torch, assert_near, raises_soon, strided
 
 from padless import Ragged, linear_topk
 from padless._core import projection
@@ -71,6 +71,8 @@ def test_the_result_is_the_references(
     assert_same(linear_topk(*arguments, exclude=exclude), reference(*arguments, exclude=exclude))
 
 
+# torch's products round an entry according to its place, so only the kernels promise this.
+@pytest.mark.parametrize("backend", KERNELS, indirect=True, ids=lambda backend: backend.name)
 @pytest.mark.large
 @pytest.mark.parametrize(("queries", "rows"), [(1, 30_011), (9, 9001), (530, 301)])
 def test_equal_rows_tie_exactly_with_any_number_of_threads(backend, queries, rows):
