@@ -14,16 +14,23 @@ PADLESS_INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff
 // A NaN on either side wins.
 PADLESS_INLINE Floats maximum(Floats a, Floats b) { return ((a > b) | (a != a)) ? a : b; }
 
+// log(2) is taken in two parts, so that the remainder is accurate without a fused multiply-add. 2^n
+// is applied in two halves, as it alone would overflow a little before the result does.
 PADLESS_INLINE Floats exponential(Floats x) {
-  x = clamp(x, -88, 89);
-  const auto large = x > 80;  // the scale alone would overflow a little before the result does
-  const Exponential e(large ? x - 1 : x);
-  return (e.scale * e.rest + e.scale) * (large ? splat(2.71828183f) : splat(1.f));
+  constexpr float kRound = 0x1.8p23f;
+  x = clamp(x, -104, 89);
+  const Floats shifted = x * 1.44269504f + kRound, whole = shifted - kRound;
+  const Floats r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
+  const Floats series = (((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
+  const Words n = (Words)shifted - std::bit_cast<uint32_t>(kRound);
+  const Words half = (Words)((Vec<int32_t>)n >> 1);
+  return (series * (r * r) + r + 1) * (Floats)((half + 127) << 23) *
+         (Floats)((n - half + 127) << 23);
 }
 
 PADLESS_INLINE Floats exponential_less_one(Floats x) {
-  const Exponential e(clamp(x, -20, 20));
-  return x > 20 ? exponential(x) : e.scale * e.rest + (e.scale - 1);
+  const Exponential e(clamp(x, -1, 1));
+  return absolute(x) > 1 ? exponential(x) - 1 : e.scale * e.rest + (e.scale - 1);
 }
 
 // x = m * 2^n with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)).

@@ -241,7 +241,7 @@ const Operation kOperations[] = {
     PADLESS_VECTORS("log", 1, logarithm(a)),
     PADLESS_VECTORS("log1p", 1, logarithm_of_one_plus(a)),
     PADLESS_VECTORS("erf", 1, error_function(a)),
-    PADLESS_VECTORS("sigmoid", 1, a < -88 ? Floats{} : sigmoid(a)),
+    PADLESS_VECTORS("sigmoid", 1, 1 / (1 + exponential(-a))),
     PADLESS_VECTORS("tanh", 1, tanh(a)),
     PADLESS_LANES("sqrt", 1, std::sqrt(x)),
     PADLESS_LANES("floor", 1, std::floor(x)),
