@@ -66,7 +66,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         own, directions = _torch.own_parameters(self), 2 if self.bidirectional else 1
         sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers, directions
         for name, shape in _shapes(cell, *sizes):
-            if (weight := own.get(name)) is not None and weight.shape != shape:
+            if (weight := own.get(name)) is not None and getattr(weight, "shape", 0) != shape:
                 return False
         return True
 
