@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from padless.distributed import Cluster
 
+pytestmark = pytest.mark.integration
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "parameter_servers.py"
 
 

@@ -18,7 +18,10 @@ pytest.importorskip("triton")
 from offline import CARDS, all_kernels, pretend
 from triton.runtime.cache import get_cache_manager
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler"),
+]
 
 
 def dropout_add(dtype, size):
