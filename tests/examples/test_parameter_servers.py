@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from rank_programs import contents
 from ranks import PATIENCE
 from torch.testing import assert_close
