@@ -4,7 +4,7 @@ The peers' sorting and padding are outside the timing. The limit is two products
 backward, over the visible pairs alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -83,7 +83,7 @@ def _padded(rows: tuple[Tensor, ...], count: int, causal: bool, train: bool) -> 
         real = torch.arange(len(group[-1])) < torch.tensor([len(row) for row in group])[:, None]
         mask = None if causal or real.all() else real[:, None, None].to(padded.device)
         groups.append(([x.contiguous().requires_grad_(train) for x in padded], mask))
-    attend = functional.scaled_dot_product_attention
+    attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
     return lambda: [_finish(attend(*qkv, mask, is_causal=causal), qkv) for qkv, mask in groups]
 
 

@@ -15,6 +15,7 @@ from padless.nn._attention import MultiheadAttention
 # weights costs as much as this many more items.
 _MOST_MULTIPLIES, _PACKING_ITEMS = 2**23, 8
 
+_PARTS: dict[str, type[nn.Module]]
 _PARTS = {"self_attn": MultiheadAttention, "linear1": nn.Linear, "linear2": nn.Linear}
 _PARTS |= {"norm1": nn.LayerNorm, "norm2": nn.LayerNorm}
 _PARTS |= dict.fromkeys(["dropout", "dropout1", "dropout2"], nn.Dropout)

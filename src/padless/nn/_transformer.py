@@ -124,7 +124,7 @@ def _linear(module: nn.Module, x: Tensor) -> Tensor:
 def _norm(module: Any, x: Tensor) -> Tensor:
     if _is_plain(module, nn.LayerNorm):
         weights = weights_of(module, "weight", "bias")
-        return torch.layer_norm(x, module.normalized_shape, *weights, module.eps)  # type: ignore[call-arg]
+        return torch.layer_norm(x, module.normalized_shape, *weights, module.eps)
     return module(x)
 
 

@@ -110,7 +110,7 @@ def _method(name: str, func: Callable[..., Any], rule: _functions.Rule) -> Calla
 
 # The first two would also take further dims one by one, which no rule checks. The compiler cannot
 # trace `Tensor.unflatten` as a function.
-_STAND_INS = {
+_STAND_INS: dict[str, Callable[..., Any]] = {
     "flip": lambda values, dims: values.flip(dims),
     "squeeze": lambda values, dim: values.squeeze(dim),
     "unflatten": torch.unflatten,

@@ -23,7 +23,7 @@ def forward(call: Call) -> Result:
 def backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
     if result.log_sums is None and call.activation == "softmax":  # exported under no_grad
         result = forward(call._replace(for_backward=True))
-    q, k, v = (pooled_empty(x.shape) for x in call[:3])  # type: ignore[union-attr]
+    q, k, v = (pooled_empty(x.shape) for x in call[:3])
     bias = None if call.bias is None else call.bias.new_empty(call.bias.shape)
     native().attention_backward(
         _with_strides(call),
@@ -44,8 +44,8 @@ def _dropout(call: Call) -> tuple[int, int]:
 
 
 def _with_strides(call: Call) -> Call:
-    dense = [x if x is None else x.contiguous() for x in call[3:6]]  # type: ignore[union-attr]
-    return Call(*map(_readable, call[:3]), *dense, *call[6:])  # type: ignore[arg-type]
+    dense = [x if x is None else x.contiguous() for x in call[3:6]]
+    return Call(*map(_readable, call[:3]), *dense, *call[6:])  # type: ignore[arg-type, call-arg]
 
 
 def _readable(x: Tensor) -> Tensor:
