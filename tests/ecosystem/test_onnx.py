@@ -284,3 +284,37 @@ def test_what_onnx_cannot_express_is_refused_by_name(option, layer, call):
     model = Model(lambda self, x: call(self.layer, x), layer=layer)
     with pytest.raises(torch.onnx.OnnxExporterError, match=f"{option} cannot be exported"):
         export(model, [random_steps([3, 2])])
+
+
+def encoder():
+    layer = padless.nn.TransformerEncoderLayer(4, 2, 6, 0.0, batch_first=True, norm_first=True)
+    return padless.nn.TransformerEncoder(layer, 1)
+
+
+def attend_twice(self, x):
+    x = self.encoder(x, is_causal=True)
+    q, k = x.unflatten(-1, (2, 2)), x[..., :2].unflatten(-1, (1, 2))
+    options = {"causal": True, "window": 5, "relative_bias": self.bias.weight, "activation": "silu"}
+    return padless.attention(q, k, k, **options).values
+
+
+@pytest.mark.integration
+def test_attention_runs_on_other_lengths():
+    model = Model(attend_twice, encoder=encoder(), bias=nn.Linear(3, 2))
+    assert_exports(model, lambda lengths: [random_steps(lengths)], [RAGGED])
+
+
+@pytest.mark.integration
+def test_attention_trains_when_exported_or_compiled():
+    model = Model(attend_twice, encoder=encoder(), bias=nn.Linear(3, 2))
+    example = ([random_steps([3, 2, 1, 1, 2])],)
+    exported = torch.export.export(model, example, dynamic_shapes=([RAGGED],)).module()
+    x = Ragged.from_lengths(torch.randn(30, 4, requires_grad=True), [7, 0, 23])
+    found = []
+    for each in (model, exported, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        out = each([x]).flatten()
+        found.append(
+            torch.cat([out, torch.autograd.grad(out.square().sum(), x.values)[0].flatten()])
+        )
+    assert_close(found[1], found[0])
+    assert_close(found[2], found[0], rtol=1e-4, atol=1e-4)
