@@ -131,7 +131,8 @@ def test_sparse_and_jagged_tensors_and_modules():
 
 
 WITHOUT_THEM = """
-import operator, sys, torch
+import operator, sys
+import torch._dynamo  # which must see the real attrgetter
 
 def lose_every_name(path):
     return real("no_such_name" if sys._getframe(1).f_code.co_name == "_find" else path)
