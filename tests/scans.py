@@ -31,7 +31,9 @@ def scan_values(step, init, xs, lengths, reverse=False):
     return padless.scan(step, init, batches, reverse=reverse)
 
 
-def check_scan(make_step, weights, init, xs, lengths, reverse=False, tolerance=2e-5):
+def check_scan(
+    make_step, weights, init, xs, lengths, reverse=False, tolerance=2e-5, dtype=torch.float32
+):
     """Results, and the gradients of `init`, `xs` and `weights`, of `make_step(*weights)`."""
 
     def run(scan, dtype):
@@ -48,11 +50,11 @@ def check_scan(make_step, weights, init, xs, lengths, reverse=False, tolerance=2
         return found, torch.autograd.grad(loss, leaves, materialize_grads=True)
 
     for ours, theirs in zip(
-        run(scan_values, torch.float32), run(each_row_alone, torch.float64), strict=True
+        run(scan_values, dtype), run(each_row_alone, torch.float64), strict=True
     ):
         assert [x.shape for x in ours] == [x.shape for x in theirs]
         # A gradient that cancels out has no size of its own to be measured against.
         floor = 0.05 * max(x.norm() for x in theirs).reshape(1)
         for a, b in zip(ours, theirs, strict=True):
-            assert a.dtype == torch.float32
+            assert a.dtype == dtype
             assert_near(torch.cat([a.flatten(), floor]), torch.cat([b.flatten(), floor]), tolerance)

@@ -6,11 +6,13 @@ import random
 import pytest
 import torch
 from scans import check_scan, scan_values
-from support import assert_near
+from support import BACKENDS, assert_near
 from torch.nn import functional as F
 
-from padless._backend import native
+from padless._backend import CPU_BUILDS, native
 from padless.ops.scan import _cpu
+
+CPU_KERNELS = [backend for backend in BACKENDS if backend.name in CPU_BUILDS]
 
 # A step that fell back to the loop would prove nothing here.
 pytestmark = pytest.mark.filterwarnings("error:padless.scan")
@@ -156,7 +158,9 @@ def test_generated_programs(backend, seed):
     lengths = [[4, 0, 1, 6, 2], [1], [0, 3], [2] * 7][seed % 4]
     init = tuple(torch.randn(len(lengths), n) for n in states)
     xs = tuple(torch.randn(sum(lengths), n) for n in inputs)
-    check_scan(make_step, weights, init, xs, lengths, reverse=seed % 3 == 0)
+    # Where scan is a loop over torch's functions, float32 would measure only their rounding.
+    exact = {} if backend.name in CPU_BUILDS else {"dtype": torch.float64, "tolerance": 1e-10}
+    check_scan(make_step, weights, init, xs, lengths, reverse=seed % 3 == 0, **exact)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -227,6 +231,7 @@ def test_dropout_draws_for_each_item_and_backward_sees_the_same(backend):
     assert torch.equal(run()[0], first)
 
 
+@pytest.mark.parametrize("backend", CPU_KERNELS, indirect=True, ids=lambda backend: backend.name)
 def test_a_damaged_program_is_refused_or_stays_within_its_memory(backend, monkeypatch):
     """The second half is for the sanitizer to judge."""
     module, calls, w = native(), [], torch.randn(5, 5, requires_grad=True)
