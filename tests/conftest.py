@@ -1,7 +1,11 @@
+import os
+
 import pytest
 import torch
 from support import BACKENDS, HAS_HYPOTHESIS, INTERPRETED, catch_up
 from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+from padless._backend import CPU_BUILDS
 
 if HAS_HYPOTHESIS:
     from hypothesis import HealthCheck, settings
@@ -38,6 +42,13 @@ def backend(request, monkeypatch):
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
     return request.param
+
+
+@pytest.fixture
+def cpu_kernels(monkeypatch):
+    """For a test of what only the CPU kernels do, whichever back end the run has forced."""
+    if os.environ.get("PADLESS_BACKEND") not in CPU_BUILDS:
+        monkeypatch.delenv("PADLESS_BACKEND", raising=False)
 
 
 def poisoned(allocate):

@@ -58,6 +58,7 @@ def test_every_option_at_once(backend, cell, layout):
 @pytest.mark.parametrize(
     ("shape", "fused"), [((3, 2, 4), False), ((40, 2, 4), True), ((40, 4), True)]
 )
+@pytest.mark.usefixtures("cpu_kernels")
 def test_accelerate_leaves_short_dense_calls_to_torch(shape, fused, scans):
     theirs, x = nn.RNN(4, 5, nonlinearity="relu"), torch.randn(shape)
     ours = padless.accelerate(copy.deepcopy(theirs))
@@ -80,6 +81,7 @@ def test_an_unknown_nonlinearity(kind):
         kind(3, 3, nonlinearity="elu")
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_autocast_and_a_whole_compiled_graph(scans):
     layer, x = padless.nn.RNN(4, 5), torch.randn(6, 4, requires_grad=True)
     batch = Ragged.from_lengths(x, [2, 0, 4])

@@ -259,6 +259,7 @@ def test_a_damaged_program_is_refused_or_stays_within_its_memory(backend, monkey
     assert 500 < refused < 1500
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_inference_saves_nothing_and_an_lstm_saves_six_numbers_a_unit(monkeypatch):
     cell, sizes, pooled = torch.nn.LSTMCell(3, 8), [], _cpu.pooled_empty
     monkeypatch.setattr(_cpu, "pooled_empty", lambda shape: (sizes.append(shape), pooled(shape))[1])

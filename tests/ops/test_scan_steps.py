@@ -115,6 +115,7 @@ def swallow_the_failure(h):
         (swallow_the_failure, "uses sort"),
     ],
 )
+@pytest.mark.usefixtures("cpu_kernels")
 def test_a_step_that_cannot_be_fused_is_right_and_warns_once(function, cause):
     def make_step(w):
         return lambda h, x: (function(h @ w + x).tanh(), h)
@@ -129,6 +130,7 @@ def test_a_step_that_cannot_be_fused_is_right_and_warns_once(function, cause):
     assert cause in str(caught[0].message)
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_random_numbers_without_rows_are_drawn_at_each_step():
     with pytest.warns(RuntimeWarning, match="calls randn"):
         _, ys = scan_values(lambda _, x: (None, x + torch.randn(1)), None, torch.zeros(5), [5])
@@ -163,6 +165,7 @@ def test_a_closed_over_tensor_with_a_row_for_each_sequence_is_refused():
         scan_values(lambda h, x: (h + context, h), context, torch.randn(8, 3), LENGTHS)
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_a_step_that_counts_its_calls_is_refused():
     counter = itertools.count()
     for _ in range(2):
@@ -170,6 +173,7 @@ def test_a_step_that_counts_its_calls_is_refused():
             scan_values(lambda _, x: (None, x * next(counter)), None, torch.ones(3), [3])
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_a_tensor_that_escapes_from_a_step_says_so():
     kept = []
     scan_values(lambda _, x: (kept.append(x), x), None, torch.ones(3), [3])

@@ -12,10 +12,14 @@ def draw_seed(like: Tensor) -> Tensor:
 
     As a tensor, it is new on each replay of a CUDA graph and each call of compiled code.
     """
-    if torch.compiler.is_dynamo_compiling() and _torch.compiler_saves_nothing():
-        # The backward pass will draw it again, and only within a checkpoint gets the same number.
+    if backward_draws_again():  # only within a checkpoint does it get the same number
         return checkpoint(_draw_opaquely, like.new_empty(0).detach(), use_reentrant=False)
     return _draw(like)
+
+
+def backward_draws_again() -> bool:
+    """Whether this call is being compiled to save nothing, random numbers included."""
+    return torch.compiler.is_dynamo_compiling() and _torch.compiler_saves_nothing()
 
 
 def _draw(like: Tensor) -> Tensor:

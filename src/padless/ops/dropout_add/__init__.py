@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from padless._core.checks import check_choice, check_floats, check_probability, check_same_device
 from padless._core.define import BackwardPass, define_op
 from padless._core.onnx import exporting, refuse
-from padless._core.random import draw_seed
+from padless._core.random import backward_draws_again, draw_seed
 from padless._core.route import is_batched, kernels, route_for
 from padless.ops.dropout_add import _reference, _torch
 from padless.ragged import Ragged, check_same_packing, with_same_rows
@@ -72,7 +72,7 @@ def check_options(op: str, p: float, mode: str) -> None:
 
 def _draw(x: Tensor, y: Tensor | None, p: float, scale: float) -> Tensor:
     route = route_for(x)
-    if route == "torch" and not exporting():
+    if route == "torch" and not (exporting() or backward_draws_again()):
         return _torch.with_stored_mask(x, y, float(p), scale)
     seed = draw_seed(x)
     call = _Call(x, y, seed, float(p), scale)
