@@ -64,7 +64,7 @@ def test_a_record_is_not_taken_for_a_title(example, tmp_path):
 
 
 def test_a_truncated_archive_ends_the_program_with_a_message(example, tmp_path, capsys):
-    (tmp_path / "c.csv.gz").write_bytes(gzip.compress(f"{CENSUS}\n".encode() * 10)[:-20])
+    (tmp_path / "c.csv.gz").write_bytes(gzip.compress(f"{CENSUS}\n".encode() * 10, mtime=0)[:-20])
     with pytest.raises(SystemExit):
         example("wide_and_deep").main([str(tmp_path / "c.csv.gz")])
     assert "c.csv.gz: Compressed file ended" in capsys.readouterr().err

@@ -39,7 +39,7 @@ def read(folder, data):
 def test_both_formats_are_read_however_they_were_saved(tmp_path, text):
     windows = text.replace("\n", "\r\n").encode("utf-8-sig")
     decomposed = text.replace("é", "e\u0301").encode()
-    for data in (text.encode(), gzip.compress(text.encode()), windows, decomposed):
+    for data in (text.encode(), gzip.compress(text.encode(), mtime=0), windows, decomposed):
         assert read(tmp_path, data) == SENTENCES
 
 

@@ -35,7 +35,9 @@ def test_files_as_uci_and_spreadsheets_write_them_read_as_the_clean_one(tmp_path
     clean = example["read_census"](write(tmp_path / "clean.csv", [HEADER, *records(8)]))
     uci = ["|1x3 Cross validator", *(f"{line.replace(',', ', ')}." for line in records(8)), ""]
     sheet = "\r\n".join(["Census", HEADER.upper().replace("_", " "), *records(8), ",,,"])
-    (tmp_path / "sheet.csv.gz").write_bytes(gzip.compress(sheet.replace(",", ";").encode("utf-16")))
+    (tmp_path / "sheet.csv.gz").write_bytes(
+        gzip.compress(sheet.replace(",", ";").encode("utf-16"), mtime=0)
+    )
 
     assert clean.income.tolist() == [0, 1, 1, 0] * 2 and clean.workclass.isna().sum() == 4
     for path in (write(tmp_path / "adult.test", uci), tmp_path / "sheet.csv.gz"):
