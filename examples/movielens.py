@@ -69,10 +69,10 @@ def main() -> None:
     parser.add_argument(
         "--data",
         type=Path,
-        help="a CSV or Parquet file of userId,movieId,rating,timestamp[,genres]",
+        help="in place of MovieLens, CSV or Parquet of userId,movieId,rating,timestamp[,genres]",
     )
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2, help="%(default)s by default")
     parser.add_argument("--device", default="cpu", help="such as cuda")
     args = parser.parse_args()
     try:
@@ -101,10 +101,11 @@ def main() -> None:
         "  the film's like-rate": f"{auc(baseline[test], liked):.3f}",
     }
     ms = plain_pytorch.time_steps(model, training, BATCH)
-    table["training step"] = f"{ms['padless']:.1f} ms"
-    for name in ("padded", "packed"):
-        table[f"  plain PyTorch, {name}"] = f"{ms[name]:.1f} ms ({ms[name] / ms['padless']:.1f}x)"
-    print("\n".join(["", *(f"{name:<26}{value}" for name, value in table.items())]))
+    ours = ms.pop("padless")
+    table["training step"] = f"{ours:.1f} ms"
+    for name in sorted(ms, key=ms.get):
+        table[f"  plain PyTorch, {name}"] = f"{ms[name]:.1f} ms ({ms[name] / ours:.1f}x)"
+    print("\n".join(["", *(f"{name:<28}{value}" for name, value in table.items())]))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def run_demo(monkeypatch, capsys, *args):
     monkeypatch.setattr(sys, "argv", ["movielens.py", *map(str, args)])
     runpy.run_path(str(EXAMPLES / "movielens.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
-    return {line[:26].strip(): line[26:] for line in lines}
+    return {line[:28].strip(): line[28:] for line in lines}
 
 
 def test_it_learns_a_users_own_ratings(example, monkeypatch, capsys, tmp_path):
@@ -32,6 +32,8 @@ def test_it_learns_a_users_own_ratings(example, monkeypatch, capsys, tmp_path):
     table = run_demo(monkeypatch, capsys, "--data", path, "--epochs", 5)
     assert float(table["test AUC"]) > 0.95
     assert float(table["the film's like-rate"]) < 0.7
+    peers = {name.split()[-1] for name in table if name.startswith("plain PyTorch")}
+    assert peers == {"padded", "packed", "buckets"}
 
 
 def test_it_reaches_its_auc_on_movielens(example):
@@ -43,15 +45,21 @@ def test_it_reaches_its_auc_on_movielens(example):
     assert demo.auc(demo.predict(model, data)[test], data.liked.values[test]) >= 0.78
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_plain_model_is_the_same_model(example, packed):
+@pytest.mark.parametrize(("packed", "buckets"), [(True, 1), (False, 1), (False, 3), (False, 9)])
+def test_the_plain_model_is_the_same_model(example, packed, buckets):
     demo, plain, ratings = example("movielens"), example("plain_pytorch"), example("ratings")
     batch = ratings.to_histories(ratings.movielens()[:400], liked=4)
     model = demo.Model(films=400, genres=20).eval()
-    args, labels = plain.rearranged(batch, packed)
+    args, labels = plain.rearranged(batch, packed, buckets)
     loss = torch.nn.functional.binary_cross_entropy_with_logits
     expected = loss(model(batch), batch.liked)
     torch.testing.assert_close(loss(plain.Plain(model).eval()(*args), labels), expected)
+
+
+def test_the_peers_buckets_pad_the_least(example):
+    lengths = torch.tensor([9, 2, 100, 1, 10, 2, 8])
+    groups = example("plain_pytorch").by_length(lengths, 3)
+    assert [lengths[rows].tolist() for rows in groups] == [[1, 2, 2], [8, 9, 10], [100]]
 
 
 def test_auc_counts_a_tie_as_a_half(example):
