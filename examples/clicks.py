@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, help="a ratings file, as for movielens.py")
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
     parser.add_argument("--history", type=int, default=100, help="the most films to look back on")
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=1, help="%(default)s by default")
     args = parser.parse_args(argv)
     if min(args.history, args.epochs) < 1:
         parser.error(f"--history and --epochs must be positive, got {args.history}, {args.epochs}")

@@ -110,12 +110,12 @@ def device(text: str) -> torch.device:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", choices=MODELS, default="gru")
-    add("--epochs", type=positive, default=10)
+    add("--model", choices=MODELS, default="gru", help="%(default)s by default")
+    add("--epochs", type=positive, default=10, help="the best of these is kept; 10 by default")
     add("--length", type=positive, default=50, help="the most events that the model reads at once")
     add("--repeats", action="store_true", help="also recommend items that the user has had")
     add("--user", help="the id of the user to recommend to; the first by default")
-    add("--device", type=device, default="cpu")
+    add("--device", type=device, default="cpu", help="such as cuda")
     events.add_arguments(parser)
     args = parser.parse_args(argv)
     try:

@@ -137,14 +137,14 @@ def launch(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trainers", type=int, default=2)
+    parser.add_argument("--trainers", type=int, default=2, help="%(default)s by default")
     parser.add_argument("--servers", type=int, default=2, help="0 puts a shard on each trainer")
     parser.add_argument("--checkpoint", type=Path, help="a directory to keep, and to resume from")
-    parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
+    parser.add_argument("--save-every", type=int, default=10, metavar="STEPS", help="10 by default")
     parser.add_argument("--kill-at", type=int, metavar="STEP", help="kill -9 a rank there, once")
-    parser.add_argument("--data", type=Path, help="a CSV file, as for movielens.py")
+    parser.add_argument("--data", type=Path, help="a ratings file, as for movielens.py")
     parser.add_argument("--liked", type=float, default=4, help="the lowest rating that is a like")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2, help="%(default)s by default")
     for name, meaning in POLICIES.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)

@@ -210,9 +210,10 @@ def main(argv=None):
     parser.add_argument("train", help="the file to learn from")
     parser.add_argument("test", nargs="?", help="the file to score; by default, a tenth of train")
     parser.add_argument("--crf", action="store_true", help="score whole paths of tags, with a CRF")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--epochs", type=int, default=3, help="%(default)s by default")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", default=device, help="%(default)s by default")
     args = parser.parse_args(argv)
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")

@@ -115,10 +115,12 @@ def auc(scores: torch.Tensor, labels: pd.Series) -> float:
 
 
 def main(arguments: list[str] | None = None) -> float:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("train", help="a CSV or Parquet file of census records")
     parser.add_argument("--test", help="another, to score the model on")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=5, help="%(default)s by default")
     args = parser.parse_args(arguments)
     try:
         train = read_census(args.train)
