@@ -83,6 +83,7 @@ def op_calls():
     yield padless.scan, {"step": lambda h, x: (h, x), **given}
     yield padless.accelerate, {"model": torch.nn.Identity()}
     yield padless.undo_accelerate, {"model": torch.nn.Identity()}
+    yield padless.freeze, {"model": torch.nn.Identity(), "dtype": torch.int8}
     yield padless.backend, {"device": "meta"}
 
 

@@ -7,6 +7,7 @@ from padless import nn, optim
 from padless._backend import backend
 from padless._core.late_errors import check_errors
 from padless.nn._accelerate import accelerate, undo_accelerate
+from padless.nn._freeze import freeze
 from padless.ops.attention import attention
 from padless.ops.dropout_add import dropout_add
 from padless.ops.embedding import embedding, embedding_bag, embedding_bags
@@ -36,6 +37,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "embedding_bags",
+    "freeze",
     "group",
     "linear_cross_entropy",
     "linear_topk",

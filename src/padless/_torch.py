@@ -285,6 +285,27 @@ def only_runs_forward(module: torch.nn.Module) -> bool:
         return False
 
 
+def give_forward_hooks(module: torch.nn.Module, heir: torch.nn.Module) -> None:
+    for name, hooks in vars(module).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            vars(heir)[name].update(hooks)
+
+
+def drop_weight_norm_hook(module: torch.nn.Module) -> None:
+    """The parametrization leaves a hook for old state dicts, which cannot be pickled."""
+    hooks = getattr(module, "_load_state_dict_pre_hooks", {})
+    for key, each in list(hooks.items()):
+        if getattr(each, "__name__", None) == "_weight_norm_compat_hook":
+            del hooks[key]
+
+
+def uncompiled(value: Any) -> Any:
+    """The module or function that `torch.compile` made `value` of, or else `value`."""
+    if isinstance(value, torch.nn.Module):
+        return own_modules(value).get("_orig_mod", value)
+    return getattr(value, "_torchdynamo_orig_callable", value)
+
+
 # Process groups.
 
 
