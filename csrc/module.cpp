@@ -1,5 +1,6 @@
 // The extension module. It is compiled once per instruction set, under the name PADLESS_BUILD.
 #include "core/array.h"
+#include "core/int8.h"
 
 namespace padless {
 
@@ -50,6 +51,9 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   }
 
   m.def("builds", builds);
+  // For tests: asks for one variant of the int8 products, and says which is then in use.
+  m.def("use_int8_dot_product",
+        [](bool wanted) { return int8::use_dot_product = wanted && int8::has_dot_product(); });
   bind_attention(m);
   bind_along_rows(m);
   bind_dropout_add(m);

@@ -3,6 +3,7 @@
 #
 #   scripts/check_emulated.sh x86  [pytest arguments]   the installed builds, on a CPU without AVX
 #   scripts/check_emulated.sh neon [pytest arguments]   a cross build, with Arm's Python and torch
+#   scripts/check_emulated.sh int8                      the int8 products alone, on Arm, in seconds
 #
 # It needs an x86 Debian whose Python is the release that .venv uses, `make test` to have run, and
 # `apt-get install qemu-user g++-aarch64-linux-gnu`. The first `neon` run downloads several GB.
@@ -82,8 +83,15 @@ case $cpu in
         emulated=(env -u OPENBLAS_CORETYPE PYTHONPATH="$work/package:$work/site" PYTHONHOME="$work/root/usr"
             qemu-aarch64 -cpu neoverse-n1 -L "$work/root" "$work/root/usr/bin/python3")
         ;;
+    int8)
+        mkdir -p "$work"
+        aarch64-linux-gnu-g++ -std=c++20 -O3 -static -Icsrc -o "$work/int8_products" \
+            csrc/core/int8.cpp tests/native/int8_products.cpp
+        qemu-aarch64 -cpu cortex-a53 "$work/int8_products"  # which has no dot products
+        exec qemu-aarch64 -cpu neoverse-n1 "$work/int8_products"
+        ;;
     *)
-        echo "usage: $0 x86|neon [pytest arguments]" >&2
+        echo "usage: $0 x86|neon|int8 [pytest arguments]" >&2
         exit 2
         ;;
 esac
