@@ -295,7 +295,7 @@ def drop_weight_norm_hook(module: torch.nn.Module) -> None:
     """The parametrization leaves a hook for old state dicts, which cannot be pickled."""
     hooks = getattr(module, "_load_state_dict_pre_hooks", {})
     for key, each in list(hooks.items()):
-        if getattr(each, "__name__", None) == "_weight_norm_compat_hook":
+        if getattr(getattr(each, "hook", each), "__name__", None) == "_weight_norm_compat_hook":
             del hooks[key]
 
 
