@@ -25,7 +25,8 @@ namespace padless {
 // making a capsule.
 struct ExchangeApi {
   uint32_t major_version, minor_version;
-  void* unused[4];
+  void* unused[3];
+  int (*adopt)(void* managed_tensor, void** py_object);
   int (*borrow)(void* py_object, nb::dlpack::dltensor* out);
 };
 

@@ -325,6 +325,17 @@ def own_modules(module: torch.nn.Module) -> dict[str, Any]:
         return dict(module.named_children())
 
 
+def with_buffers(state: dict[str, Any], buffers: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What a module's `__getstate__` gave, with these buffers in place of its own."""
+    return state | {"_buffers": {**state["_buffers"], **buffers}}
+
+
+def drop_flat_weights(layer: torch.nn.RNNBase, names: Iterable[str]) -> None:
+    """Have torch's recurrent layer let go of weights that are no longer its parameters."""
+    layer._flat_weights_names = [name for name in layer._flat_weights_names if name not in names]
+    layer._init_flat_weights()
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The module's buffers by name, as the dict that loaders assign to."""
     try:

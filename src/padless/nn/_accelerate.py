@@ -94,6 +94,11 @@ def undo_accelerate(model: Model) -> Model:
     return model
 
 
+def forget_original_class(layer: nn.Module) -> None:
+    """For a layer that can no longer become torch's."""
+    vars(layer).pop(_ORIGINAL, None)
+
+
 def _layers(op: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{op}: model must be a torch.nn.Module, got {type(model).__name__}.")
