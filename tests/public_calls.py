@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pack_sequence
 
 import padless
 from padless import Ragged, columns, nn, optim
-from padless.compat import paddle, pytorch, tensorflow
+from padless.compat import elasticdl, paddle, pytorch, tensorflow
+from padless.distributed import Cluster, shard_embeddings
 
 LENGTHS = [3, 1, 2]
 
@@ -27,6 +28,12 @@ def ids():
 
 def packed():
     return pack_sequence(floats(6, 4).split(LENGTHS), enforce_sorted=False)
+
+
+def named(name, function, **arguments):
+    """A call that stands for the public function `name`."""
+    function.__name__ = name
+    return function, arguments
 
 
 def with_arguments(function, **given):
@@ -53,8 +60,44 @@ def ragged_calls():
     yield Ragged.windows, {"self": batch, "size": 2, "step": 1}
     yield Ragged.row_dropout, {"self": batch, "p": 0.5}
     yield padless.group, {"frame": {"a": [2, 1], "b": [3, 4]}, "by": "a", "order_by": "b"}
-    yield padless.TokenBatchSampler, {"lengths": lengths, "max_tokens": 8, "seed": 0}
+    yield Ragged.positions, {"self": batch}
+    yield Ragged.row_ids, {"self": batch}
+    yield named(
+        "group",
+        lambda keys, times, items: padless.group({"a": keys, "b": times, "c": items}, "a", "b"),
+        keys=ids(),
+        times=floats(6).detach(),
+        items=floats(6, 2).detach(),
+    )
+
+    def batches(epoch, **options):
+        sampler = padless.TokenBatchSampler(**options)
+        sampler.set_epoch(epoch)
+        return [torch.tensor(rows) for rows in sampler]
+
+    given = {"lengths": lengths, "max_tokens": 4, "shuffle": True, "seed": 0}
+    yield named("TokenBatchSampler", batches, **given, num_replicas=2, rank=1, epoch=1)
     yield padless.collate, {"samples": [{"a": ids(), "b": 1}, {"a": ids()[:2], "b": 0}]}
+
+
+def along_row_calls():
+    def along(name, **options):
+        return named(name, lambda self, **given: getattr(self, name)(**given), self=x, **options)
+
+    x = ragged(floats(6, 2))
+    for name in ("softmax", "log_softmax", "argsort"):
+        yield along(name, dim=1)
+    for name in ("logsumexp", "mean", "max", "any"):
+        yield along(name, dim=1, keepdim=False)
+    yield along("cumsum", dim=1, dtype=torch.float32)
+    yield along("sum", dim=1, dtype=torch.float32)
+    yield along("flip", dims=[1])
+    yield along("diff", n=1, dim=1, prepend=floats(3, 1, 2))
+    yield along("sort", dim=1, descending=True)
+    yield along("topk", k=2, dim=1, largest=False)
+    yield along("gather", dim=1, index=torch.zeros(3, 2, 2, dtype=torch.int64))
+    yield named("cat", lambda a, b: torch.cat([a, b], 1), a=x, b=ragged(floats(6, 2)))
+    yield named("__getitem__", lambda table, ids: table[ids], table=floats(5, 4), ids=ragged(ids()))
 
 
 def op_calls():
@@ -79,8 +122,30 @@ def op_calls():
     given = {name: ragged(floats(6, 2, 4)) for name in "qkv"} | {"causal": True, "window": 2}
     yield padless.attention, given | {"relative_bias": floats(2, 2), "activation": "softmax"}
     yield padless.attention, given | {"q": floats(3, 4, 4), "dropout_p": 0.5}
+    yield (
+        padless.attention,
+        given
+        | {
+            "k": ragged(floats(6, 1, 4)),
+            "v": ragged(floats(6, 1, 3)),
+            "scale": 0.5,
+            "activation": "silu",
+        },
+    )
     given = {"init": floats(3, 4), "xs": ragged(floats(6, 4)), "reverse": True}
     yield padless.scan, {"step": lambda h, x: (h, x), **given}
+
+    weight = floats(4, 4)
+
+    def gated(h, c, x, gate):
+        def step(state, item):
+            c = state[1] + item[1] * (state[0] @ weight + item[0]).tanh()
+            return (c.sigmoid(), c), c
+
+        return padless.scan(step, (h, c), (x, gate))
+
+    given = {"h": floats(3, 4), "c": floats(3, 4)}
+    yield named("scan", gated, **given, x=ragged(floats(6, 4)), gate=ragged(floats(6, 1)))
     yield padless.accelerate, {"model": torch.nn.Identity()}
     yield padless.undo_accelerate, {"model": torch.nn.Identity()}
     yield padless.freeze, {"model": torch.nn.Identity(), "dtype": torch.int8}
@@ -109,6 +174,8 @@ def module_calls():
     yield module_call(nn.GRU, sizes, input=packed(), hx=h)
     yield module_call(nn.GRU, sizes, input=floats(4, 3, 4), lengths=torch.tensor(LENGTHS))
     yield module_call(nn.RNN, sizes, input=ragged(floats(6, 4)), hx=h)
+    yield module_call(nn.RNN, sizes | {"nonlinearity": "relu"}, input=packed(), resets=flags)
+    yield module_call(nn.LSTM, sizes | {"proj_size": 2}, input=ragged(floats(6, 4)))
     yield module_call(nn.RNNCell, sizes, input=floats(3, 4), hx=h[0])
     yield module_call(nn.LSTMCell, sizes, input=floats(3, 4), hx=(h[0], c[0]))
     yield module_call(nn.GRUCell, sizes, input=floats(3, 4), hx=h[0])
@@ -130,17 +197,19 @@ def attention_calls():
 
     x, padded, lengths = ragged(floats(6, 4)), floats(3, 3, 4), torch.tensor(LENGTHS)
     given = {"query": floats(2, 3, 4), "key": x, "value": x, "need_weights": False}
-    yield from calls(nn.MultiheadAttention(4, 2), given)
+    weighed = dict.fromkeys(["query", "key", "value"], padded)
+    weighed |= {"attn_mask": floats(3, 3), "is_causal": False, "lengths": lengths}
+    yield from calls(nn.MultiheadAttention(4, 2), given, weighed)
     layer = nn.TransformerEncoderLayer(4, 2, 3, dropout=0.0)
     yield from calls(layer, {"src": x, "src_mask": floats(3, 3)})
     masked = {"src": padded, "src_key_padding_mask": torch.arange(3) >= lengths[:, None]}
     yield from calls(nn.TransformerEncoder(layer, 1), {"src": padded, "lengths": lengths}, masked)
 
 
-def optimizer_call(kind):
-    def call(table, rows, values, state, lr):
+def optimizer_call(kind, **options):
+    def call(table, rows, values, state, **options):
         table = torch.nn.Parameter(table.detach().clone())
-        optimizer = kind([table], lr=lr)
+        optimizer = kind([table], **options)
         for _ in range(2):
             shape = table.shape
             table.grad = torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
@@ -151,13 +220,14 @@ def optimizer_call(kind):
 
     call.__name__ = kind.__name__
     given = {"table": floats(5, 4), "rows": torch.tensor([[0, 3]]), "values": torch.randn(2, 4)}
-    return call, given | {"state": torch.zeros(5, 4), "lr": 0.1}
+    return call, given | {"state": torch.zeros(5, 4), "lr": 0.1} | options
 
 
 def optimizer_calls():
     for kind in (optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW):
         yield optimizer_call(kind)
-    yield optimizer_call(optim.Ftrl)
+    options = {"learning_rate_power": -0.5, "initial_accumulator_value": 0.1, "beta": 0.1}
+    yield optimizer_call(optim.Ftrl, **options, l1_regularization_strength=0.01)
 
     def clip_grad_norm_(grad, max_norm, norm_type):
         parameter = torch.zeros_like(grad, requires_grad=True)
@@ -239,9 +309,55 @@ def compat_calls():
     yield tensorflow.safe_embedding_lookup_sparse, given | {"sparse_weights": ragged(floats(6))}
 
 
+def table_calls():
+    def trained(layer, cluster, ids, **given):
+        for _ in range(2):
+            rows = layer(ids, **given)
+            (rows.flat_values if isinstance(rows, Ragged) else rows).sum().backward()
+            cluster.step()
+        return layer.eval()(ids, **given)
+
+    def embedding(ids, **options):
+        cluster = Cluster.local(2)
+        return trained(cluster.embedding("a", 4, **options), cluster, ids)
+
+    policies = {"admit_after": 2, "ttl": 2, "capacity": 3, "max_candidates": 4}
+    yield named("Cluster.embedding", embedding, ids=ids(), **policies, initializer="ones")
+
+    def embedding_bag(ids, weights, **options):
+        cluster = Cluster.local(2)
+        layer = cluster.embedding_bag("a", 4, "sum", optimizer="ftrl", **options)
+        return trained(layer, cluster, ids, weights=weights)
+
+    given = {"ids": ragged(ids()), "weights": torch.rand(6), "lr": 0.1, "beta": 0.1}
+    yield named("Cluster.embedding_bag", embedding_bag, **given)
+
+    def write(ids, rows, deleted):
+        table = Cluster.local(2).embedding("a", 4, capacity=3).table
+        table.write(ids, rows)
+        table.delete(deleted)
+        return table.read(ids)
+
+    given = {"ids": torch.arange(6), "rows": torch.randn(6, 4), "deleted": ids()[:2]}
+    yield named("ShardedTable", write, **given)
+
+    def compatible(input, **options):
+        layer, cluster = elasticdl.Embedding(**options), Cluster.local()
+        return trained(shard_embeddings(layer, cluster), cluster, input)
+
+    given = {
+        "output_dim": 4,
+        "input_dim": 5,
+        "mask_zero": True,
+        "input_length": 3,
+        "embeddings_initializer": "ones",
+    }
+    yield named("elasticdl.Embedding", compatible, input=ids().view(2, 3), **given, combiner="sum")
+
+
 def public_calls():
-    groups = [ragged_calls, op_calls, module_calls, attention_calls]
-    groups += [optimizer_calls, column_calls, compat_calls]
+    groups = [ragged_calls, along_row_calls, op_calls, module_calls, attention_calls]
+    groups += [optimizer_calls, column_calls, compat_calls, table_calls]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return [call for group in groups for call in group()]

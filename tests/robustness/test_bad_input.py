@@ -30,13 +30,19 @@ PACKAGE = Path(padless.__file__).parent
 
 # An error begins with the name of the function that was called, or with one of these.
 SPEAKS_FOR = {
-    "__getitem__": "Ragged",
+    "__getitem__": "Ragged|Tensor",
+    "mean": "sum",
+    "any": "sum",
     "<lambda>": "add|cat",
     "with_values": "to",
     "with_flat_values": "with_values|to",
     "unpack_sequence": "from_packed",
     "Pool": "pool",
     "RNN": "scan",
+    "LSTM": "scan",
+    "Cluster.embedding": "ShardedEmbedding",
+    "Cluster.embedding_bag": "(Sharded)?EmbeddingBag",
+    "elasticdl.Embedding": "ShardedEmbeddingBag",
     "MultiheadAttention": "attention",
     "TransformerEncoderLayer": "MultiheadAttention|attention|to_padded",
     "create_lod_tensor": "from_lengths|from_list",
@@ -94,7 +100,7 @@ OTHER_ERRORS = [
     (lambda case: case.in_torch_module and case.argument in SIZES, Exception, ""),
     (lambda case: case.in_torch_module and complex_numbers(case), Exception, "dtype"),
 ]
-SIZES = ("input_size", "hidden_size", "num_embeddings", "embedding_dim", "padding_idx")
+SIZES = ("input_size", "hidden_size", "proj_size", "num_embeddings", "embedding_dim", "padding_idx")
 
 
 def spoiled_tensors(tensor):
@@ -173,6 +179,8 @@ def fault(error, name, arguments, change):
     frames = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
     if not any(PACKAGE in frame.parents for frame in frames):
         return None  # torch refused what this test passes on, such as a gradient of the wrong size
+    if frames[-1].name == "public_calls.py":
+        return None  # a step of scan failed, as it would in any loop
     if isinstance(error, TypeError | ValueError | IndexError):
         speaker = SPEAKS_FOR.get(name, name.removeprefix("sequence_"))
         found = re.fullmatch(r"(\w[^:\n]*): \S.*[.?]", str(error))

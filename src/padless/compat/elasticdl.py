@@ -46,7 +46,7 @@ class Embedding(nn.Module):
         combiner: str | None = None,
     ) -> None:
         super().__init__()
-        self.output_dim = check_integer(_OP, "output_dim", output_dim, 1)
+        self.output_dim = check_integer(_OP, "output_dim", output_dim, 1, 2**24)
         self.input_dim = (
             None if input_dim is None else check_integer(_OP, "input_dim", input_dim, 0)
         )
@@ -75,7 +75,10 @@ class Embedding(nn.Module):
 
     def ids(self, input: Any) -> Ragged | Tensor:
         """What the inner layer `embeddings` is called with, which `Cluster.overlap` asks for."""
-        batch = input if isinstance(input, Ragged | Tensor) else torch.as_tensor(input)
+        try:
+            batch = input if isinstance(input, Ragged | Tensor) else torch.as_tensor(input)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{_OP}: input must hold integer ids, got {input!r:.80}.") from error
         if isinstance(batch, Ragged) or batch.is_nested:
             return as_batch(_OP, batch)
         if batch.layout != torch.strided:

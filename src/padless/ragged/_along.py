@@ -27,7 +27,21 @@ def _tensor(op: str, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
             f"{op}: the items along this dimension differ in length, in a batch of shape "
             f"{list(batch.shape)}. Reduce the inner ragged dimension first."
         )
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{op}: dtype must be a torch.dtype, got {dtype!r:.80}.")
     return batch.values if dtype is None else batch.values.to(dtype)
+
+
+def _ordered(op: str, batch: Batch) -> Tensor:
+    if (values := _tensor(op, batch)).is_complex():
+        raise TypeError(f"{op}: the values have no order, as they are {values.dtype}.")
+    return values
+
+
+def _flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r:.80}.")
+    return value
 
 
 def _floats(op: str, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
@@ -92,7 +106,7 @@ def _all(op: str, batch: Batch, keepdim: bool = False) -> Tensor:
 
 def _extreme(how: str, gives: str) -> Callable[..., Any]:
     def run(op: str, batch: Batch, keepdim: bool = False) -> Any:
-        values, (offsets, _) = _tensor(op, batch), batch._rechecked(op)
+        values, (offsets, _) = _ordered(op, batch), batch._rechecked(op)
         if torch.compiler.is_compiling():
             offsets = torch.cat([segments.step_positions(op, offsets, 0), offsets[-1:]])
         else:
@@ -148,13 +162,18 @@ def _diff(op: str, batch: Batch, n: int = 1, prepend: Any = None, append: Any = 
         earlier = _indexing.take(batch.values, index - 1, distinct=True)
         change = later.values != earlier if batch.dtype == torch.bool else later.values - earlier
         batch = later.with_values(change)
+        if not torch.compiler.is_compiling() and not len(change):
+            break
     return batch
 
 
 def _argsort(op: str, batch: Batch, descending: bool = False, *, stable: bool = True) -> Batch:
     """Always stable."""
-    values, (offsets, _) = _tensor(op, batch), batch._rechecked(op)
-    rows = segments.row_ids(offsets, values.shape[0])
+    values, (offsets, _) = _ordered(op, batch), batch._rechecked(op)
+    rows, descending = (
+        segments.row_ids(offsets, values.shape[0]),
+        _flag(op, "descending", descending),
+    )
     by_value = values.detach().argsort(dim=0, descending=descending, stable=True)
     order = by_value.gather(0, rows[by_value].argsort(dim=0, stable=True))
     return batch.with_values(order - _for_items(offsets.index_select(0, rows), order))
@@ -169,6 +188,11 @@ def _gather(op: str, batch: Batch, index: Any, *, sparse_grad: bool = False) -> 
         raise TypeError(
             f"{op}: index must be int64 with the batch's {batch.dim()} dimensions, got "
             f"{flat.dtype} of shape {list(index.shape)}."
+        )
+    if any(n > most for n, most in zip(flat.shape[1:], values.shape[1:], strict=True)):
+        raise ValueError(
+            f"{op}: index has more features than the batch: their shapes are {list(index.shape)} "
+            f"and {list(batch.shape)}."
         )
     rows = segments.row_ids(places._rechecked(op)[0], flat.shape[0])
     starts, ends = (
@@ -193,7 +217,8 @@ def _sort(op: str, batch: Batch, descending: bool = False, *, stable: bool = Tru
 
 def _topk(op: str, batch: Batch, k: int, largest: bool = True, sorted: bool = True) -> Any:
     """A row of fewer than `k` items gives them all."""
-    order = _argsort(op, batch, largest)[:, : check_integer(op, "k", k, least=0)]
+    order = _argsort(op, batch, _flag(op, "largest", largest))
+    order = order[:, : check_integer(op, "k", k, least=0)]
     return torch.return_types.topk((_gather(op, batch, order), order))
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from padless import _torch
+from padless._core.checks import check_integer, is_integer
 from padless.ops import segments
 from padless.ragged import _allowed, _along, _as_index, _lists, _ragged
 from padless.ragged._rows import with_same_rows
@@ -207,7 +208,7 @@ def _feature_dim(op: str, batch: _ragged.Ragged, dim: Any, added: int = 0) -> An
             f"{op}: without a dim this would mix the rows of a Ragged. Name a dimension, "
             f"such as dim=-1. {_ADVICE}"
         )
-    rank = batch.dim() + added
+    dim, rank = check_integer(op, "dim", dim), batch.dim() + added
     if not -rank <= dim < rank:
         raise IndexError(f"{op}: dim {dim} is out of range for shape {list(batch.shape)}.")
     if dim % rank <= len(batch._levels):
@@ -244,9 +245,9 @@ def _ragged_dim(batch: _ragged.Ragged, dim: Any) -> int:
     """`dim` counted from the start if it is one ragged dimension, or else 0."""
     dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
     rank = batch.dim()
-    if isinstance(dim, bool) or not isinstance(dim, int) or not -rank <= dim < rank:
+    if not is_integer(dim) or not -rank <= dim < rank:
         return 0
-    return dim % rank if dim % rank <= len(batch._levels) else 0
+    return int(dim % rank) if dim % rank <= len(batch._levels) else 0
 
 
 def _along_rows(op: str, batch: _ragged.Ragged, level: int, args: Args, kwargs: Kwargs) -> Any:

@@ -82,7 +82,10 @@ def _columns(frame: Any) -> dict[Any, Any]:
         try:
             columns[name] = _arrow.as_arrow(frame[name])
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise TypeError(f"{_OP}: column {name!r} cannot be read: {error}") from error
+            raise TypeError(
+                f"{_OP}: column {name!r}, of type {type(frame[name]).__name__}, cannot be read "
+                f"({error})."
+            ) from error
     if len({len(column) for column in columns.values()}) > 1:
         sizes = {name: len(column) for name, column in columns.items()}
         raise ValueError(f"{_OP}: the columns must be equally long, got {sizes}.")

@@ -81,7 +81,9 @@ class TokenBatchSampler(Sampler[list[int]]):
             if self.shuffle:
                 np.random.default_rng([self.seed % 2**64, self.epoch]).shuffle(order)
             spans = _evened(_spans(self._lengths[order], self.max_tokens), self.num_replicas)
-            own = spans[self.rank :: self.num_replicas]
+            # If there are still too few, the last ranks repeat the first batches.
+            count = len(spans) + -len(spans) % self.num_replicas
+            own = [spans[at % len(spans)] for at in range(self.rank, count, self.num_replicas)]
             self._cached = self.epoch, [order[start:end] for start, end in own]
         return self._cached[1]
 
@@ -94,7 +96,7 @@ def _spans(lengths: np.ndarray, most: int) -> list[tuple[int, int]]:
 
 
 def _evened(spans: list[tuple[int, int]], ranks: int) -> list[tuple[int, int]]:
-    """A multiple of `ranks` spans, in order."""
+    """The spans in order, split until they are a multiple of `ranks` or each is one row."""
     most_rows_first = [(start - end, start, end) for start, end in spans]
     heapq.heapify(most_rows_first)
     while len(most_rows_first) % ranks and most_rows_first[0][0] < -1:
@@ -102,5 +104,4 @@ def _evened(spans: list[tuple[int, int]], ranks: int) -> list[tuple[int, int]]:
         middle = (start + end) // 2
         heapq.heappush(most_rows_first, (start - middle, start, middle))
         heapq.heappush(most_rows_first, (middle - end, middle, end))
-    spans = sorted((start, end) for _, start, end in most_rows_first)
-    return spans + [spans[at % len(spans)] for at in range(-len(spans) % ranks)]
+    return sorted((start, end) for _, start, end in most_rows_first)
