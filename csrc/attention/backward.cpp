@@ -250,7 +250,8 @@ class alignas(kCacheLine) Backward {
     for (int64_t i = 0; i < lanes; i += kWidth) {
       const Floats log_sum = load(log_sums_ + first + i), dot = load(dots_ + first + i);
       for (int64_t j = 0; j < count; ++j) {
-        const Floats weight = exp_to_one(load(scores[j] + i) - log_sum);
+        // A huge score may round above the sum that forward made of it.
+        const Floats weight = exp_nonpositive(-at_least(log_sum - load(scores[j] + i), 0));
         store(scores[j] + i, weight);
         store(grads[j] + i, weight * (load(grads[j] + i) - dot));
       }

@@ -127,11 +127,14 @@ void run_backward(CallFields call, int64_t seed, int cutoff, Array out, Array lo
 
 void short_layer(LayerFields fields, Array x, Array offsets, bool causal, Array out, int threads) {
   const std::vector<Array>& weights = fields.weights;
-  const int64_t items = x.size(0), width = x.size(1), hidden = weights.at(4).size(0);
-  if (std::min({width, hidden, fields.heads}) < 1 || width % fields.heads) {
+  const bool whole = weights.size() > 4;
+  const int64_t width = x.size(x.ndim() - 1), hidden = whole ? weights.at(4).size(0) : 0;
+  if (std::min(width, fields.heads) < 1 || hidden < whole || width % fields.heads) {
     throw std::invalid_argument("the layer's sizes are not valid.");
   }
+  const int64_t items = x.numel() / width;
   auto affine = [&](int index, int64_t outputs, int64_t inputs) {
+    if (index > 1 && !whole) return Affine{};
     const Array &weight = weights.at(2 * index), &bias = weights.at(2 * index + 1);
     if (weight.size(0) != outputs) throw std::invalid_argument("a weight has the wrong shape.");
     return Affine{weight.data<float>("a weight", {outputs, inputs}),

@@ -122,12 +122,12 @@ class alignas(kCacheLine) Forward {
       const Floats greatest = greater(odd, even);
       Floats total{};
       for (int64_t j = 0; j < count; ++j) {
-        const Floats weight = exp_to_one(load(scores + j * kPanel) - greatest);
+        const Floats weight = exp_nonpositive(load(scores + j * kPanel) - greatest);
         store(scores + j * kPanel, weight);
         total += weight;
       }
       if (begun) {
-        const Floats shrink = exp_to_one(before - greatest);
+        const Floats shrink = exp_nonpositive(before - greatest);
         total += load(totals_ + at) * shrink;
         for (int64_t n = 0; n < std::min<int64_t>(kWidth, panel.queries.size() - i); ++n) {
           if (shrink[n] == 1) continue;

@@ -12,12 +12,6 @@ namespace padless::attention {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// exp(x) for x up to 0. It is exactly zero for a hidden score, as the scale underflows at -88.
-PADLESS_INLINE Floats exp_to_one(Floats x) {
-  const Exponential e(clamp(x, -88, 0));
-  return e.scale * e.rest + e.scale;
-}
-
 // Up to kPanel queries of one head, and some keys. Element (j, i) of `scores` belongs to key
 // keys.begin + j and query queries.begin + i. Lanes past the last query hold nothing of use.
 struct Panel {

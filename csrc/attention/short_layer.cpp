@@ -14,7 +14,7 @@ PADLESS_INLINE Floats gelu(Floats x) {
   const Floats series =
       (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t +
       0.254829592f;
-  const Floats tail = 0.5f * series * t * exp_to_one(-0.5f * x * x);
+  const Floats tail = 0.5f * series * t * exp_nonpositive(-0.5f * x * x);
   return x * (x < 0 ? tail : 1 - tail);
 }
 
@@ -94,6 +94,10 @@ void run_short_layer(const ShortLayer& layer, Problem problem, const float* x_da
   problem.q = heads(own.qkv, 0), problem.k = heads(own.qkv, 1), problem.v = heads(own.qkv, 2);
   forward(problem, heads(own.a, 0), nullptr, threads);
   own.linear(layer.out_proj, width, width, own.a, own.b);
+  if (layer.hidden == 0) {
+    for (int64_t i = 0; i < items; ++i) copy_row(out[i], own.b[i], width);
+    return;
+  }
   own.add(x, own.b, out);
 
   if (layer.norm_first) {

@@ -12,7 +12,7 @@ struct Affine {
 };
 
 struct ShortLayer {
-  int64_t width, hidden;
+  int64_t width, hidden;  // with no hidden units, it is the attention and its projections alone
   Affine in_proj, out_proj, linear1, linear2, norm1, norm2;
   float eps1, eps2;
   bool norm_first, gelu;
