@@ -24,8 +24,13 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 # The loop that sums a short bag ran 1.5x slower or faster with where the linker happened to put it.
+# These files unroll by hand what matters, and -O3 only makes them slower to compile.
+set(row_sums_options -falign-functions=64)
+if(NOT PADLESS_SANITIZE)
+  list(APPEND row_sums_options -O2 -ftree-vectorize)
+endif()
 set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/groups.cpp
-                            PROPERTIES COMPILE_OPTIONS -falign-loops=64)
+                            PROPERTIES COMPILE_OPTIONS "${row_sums_options}")
 
 # Each instruction set gets an extension module of its own. Nothing is linked across them, so
 # the linker cannot hand an older CPU the AVX-512 copy of an inline function.

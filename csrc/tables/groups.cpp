@@ -121,6 +121,8 @@ __attribute__((noinline)) void sort(Group<T>& group, int64_t bags, int thread, i
 template <class T>
 struct GradientSums {
   using W = Wide<T>;
+  static constexpr Tiles kTiles = std::is_same_v<T, float> ? Tiles::kShort : Tiles::kFew;
+  static constexpr bool plain = true;
 
   const Use<W>* uses;
   const uint32_t* starts;
@@ -140,10 +142,8 @@ struct GradientSums {
     return (source >> shift) * grad_stride + columns[source & ((1u << shift) - 1)];
   }
 
-  template <class Store>
-  PADLESS_INLINE void finish(int64_t r, int64_t, Store store) const {
-    store(out + (r - first) * stride, [](Vec<W> sum) { return sum; });
-  }
+  W* result(int64_t r) const { return out + (r - first) * stride; }
+  std::identity finish(int64_t, int64_t) const { return {}; }
 };
 
 // A row's gradient, where max, min or max_norm reshape each term.

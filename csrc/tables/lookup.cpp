@@ -9,15 +9,25 @@
 namespace padless {
 namespace {
 
-// The Job, for sum_rows, of sum, mean and sqrtn.
+template <class T>
+__attribute__((noinline)) Wide<T> weighted_divisor(const Lookup<T>& lookup, int64_t bag) {
+  return lookup.divisor(lookup.offsets[bag], lookup.offsets[bag + 1]);
+}
+
+// The Job, for sum_rows, of sum, mean and sqrtn. It checks each id as it uses it, which costs
+// nothing beside the row's cache miss.
 template <class T, class Id, bool kScaled>
 struct BagSums {
   using W = Wide<T>;
+  static constexpr Tiles kTiles =
+      std::is_same_v<Id, Ids>                                                      ? Tiles::kFew
+      : std::is_same_v<T, float> && !kScaled && std::is_same_v<Id, const int64_t*> ? Tiles::kMany
+                                                                                   : Tiles::kShort;
 
   const T* values;
   Id ids;
   const int64_t* offsets;
-  int64_t count, width, padding;
+  int64_t count, rows, width, padding;
   const W* scales;  // each weight times what max_norm does to its row, or a single 1
   int64_t scaled;   // all ones, or 0 for that single 1
   bool plain;       // whether a bag's result is its sum
@@ -25,41 +35,50 @@ struct BagSums {
   W empty;
   T* out;
   int64_t stride;
+  bool* sound;  // cleared by an id that is out of range
 
   int64_t start(int64_t bag) const { return offsets[bag]; }
-  int64_t offset(int64_t i) const { return ids[i] * width; }
-  bool skips(int64_t i) const { return ids[i] == padding; }
+  uint64_t offset(int64_t i) const { return uint64_t(ids[i]) * width; }
+  T* result(int64_t bag) const { return out + bag * stride; }
   W scale(int64_t i) const { return kScaled ? scales[i & scaled] : 1; }
 
-  template <class Store>
-  PADLESS_INLINE void finish(int64_t bag, int64_t terms, Store store) const {
-    T* to = out + bag * stride;
-    if (plain) [[likely]]
-      return store(to, [](Vec<W> sum) { return sum; });
+  bool skips(int64_t i) const {
+    const int64_t id = ids[i];
+    if (uint64_t(id) < uint64_t(rows)) [[likely]]
+      return id == padding;
+    *sound = false;
+    return true;
+  }
+
+  PADLESS_INLINE auto finish(int64_t bag, int64_t terms) const {
     W divisor = lookup.mode == kSum    ? terms > 0
                 : lookup.mode == kMean ? terms
                                        : std::sqrt(W(terms));
-    if (lookup.weights && terms) divisor = lookup.divisor(offsets[bag], offsets[bag + 1]);
+    if (kScaled && lookup.weights && terms) divisor = weighted_divisor(lookup, bag);
     const Vec<W> otherwise = splat(terms ? W(0) : empty);
-    store(to, [=](Vec<W> sum) { return splat(divisor) == 0 ? otherwise : sum / divisor; });
+    return [=](Vec<W> sum) { return splat(divisor) == 0 ? otherwise : sum / divisor; };
   }
 };
 
-// `clipped` has room for a scale for each id, if the lookup has a max_norm.
+// Returns whether the ids were in range. `clipped` has room for a scale for each id, if the lookup
+// has a max_norm.
 template <class T>
-void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* clipped, Wide<T> empty,
+bool sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* clipped, Wide<T> empty,
               T* out, int64_t stride) {
   const Wide<T>* weights = lookup.weights;
+  if (lookup.clips() && !lookup.has_sound_ids(first, last)) return false;
   for (int64_t i = lookup.start(first); lookup.clips() && i < lookup.start(last); ++i) {
     lookup.prefetch_after(i);
     clipped[i] = lookup.clip(lookup.row(lookup.ids[i])) * (weights ? weights[i] : 1);
   }
   const Wide<T> one = 1, *scales = lookup.clips() ? clipped : weights;
+  bool sound = true;
   auto sum = [&]<class Id, bool kScaled>(Id ids, std::bool_constant<kScaled>) {
     const BagSums<T, Id, kScaled> job{lookup.values,
                                       ids,
                                       lookup.offsets,
                                       lookup.count,
+                                      lookup.rows,
                                       lookup.width,
                                       lookup.padding,
                                       scales ? scales : &one,
@@ -68,12 +87,24 @@ void sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* cli
                                       lookup,
                                       empty,
                                       out,
-                                      stride};
+                                      stride,
+                                      &sound};
     sum_rows<T>(job, first, last, lookup.width);
   };
-  // Loading the scale is a tenth of a short bag's time. Only float32 is worth the build time.
-  using Scaled = std::bool_constant<!std::is_same_v<T, float>>;
-  lookup.ids.visit([&](auto ids) { scales ? sum(ids, std::true_type{}) : sum(ids, Scaled{}); });
+  // Loading a scale, or asking what kind the ids are, is each a tenth of a short bag's time. Only
+  // the usual cases are worth the build time of a loop that does neither.
+  lookup.ids.visit([&]<class Id>(Id ids) {
+    constexpr bool kFloat = std::is_same_v<T, float>, kInt64 = std::is_same_v<Id, const int64_t*>;
+    if constexpr (kFloat || (kInt64 && sizeof(T) == 2)) {
+      if (!scales) return sum(ids, std::false_type{});
+    }
+    if constexpr (kFloat && kInt64) {
+      sum(ids, std::true_type{});
+    } else {
+      sum(lookup.ids, std::true_type{});
+    }
+  });
+  return sound;
 }
 
 // A min is the max of the negated rows. `best` and `place` are working memory.
@@ -145,12 +176,14 @@ void forward(const CallArgs& args, Array out_array, Array argmax_array, int thre
     const Scratch clipped(places.back() * sizeof(Wide<T>));
     std::atomic<bool> sound = true;  // one thread alone would take a tenth of the call to check
     for_each_range(call, threads, [&](int thread, const auto& lookup, int64_t first, int64_t last) {
-      if (!lookup.is_sound(first, last)) return sound.store(false);
+      if (!lookup.has_sound_offsets(first, last)) return sound.store(false);
       T* to = out + lookup.column;
       if (lookup.mode <= kSqrtn) {
         Wide<T>* scales = clipped.as<Wide<T>>() + places[&lookup - call.lookups.data()];
-        return sum_bags(lookup, first, last, scales, call.empty, to, stride);
+        if (!sum_bags(lookup, first, last, scales, call.empty, to, stride)) sound = false;
+        return;
       }
+      if (!lookup.has_sound_ids(first, last)) return sound.store(false);
       if (!lookup.has_argmax()) return take_one(lookup, first, last, call.empty, to, stride);
       for (int64_t bag = first; bag < last; ++bag) {
         take_extreme(lookup, bag, call.empty, buffers.get(thread, 0), buffers.get(thread, 1),
@@ -161,6 +194,40 @@ void forward(const CallArgs& args, Array out_array, Array argmax_array, int thre
     checked_call<T>(args, call.bags);
     throw std::invalid_argument("ids or offsets changed during a lookup.");
   });
+}
+
+// One lookup whose tensors Python has not looked at, in any of the forms that torch takes: ids [N]
+// with int32 or int64 offsets, [B] or [B + 1], or ids [B, L] with none. `whole`, if it is given,
+// gets the offsets as the op has them.
+void forward_one(Array table, Array ids, Array offsets, Array weights, int mode, int64_t padding,
+                 Array out, Array argmax, Array whole, int threads) {
+  const int64_t bags = out.size(0), count = ids.numel(), given = offsets.numel();
+  const bool fits = table.ndim() == 2 && ids.ndim() == (offsets ? 1 : 2) && count < INT32_MAX &&
+                    (offsets ? offsets.ndim() == 1 && uint64_t(given - bags) <= 1 && given
+                             : ids.size(0) == bags) &&
+                    padding < table.size(0) && mode >= 0 && mode < kEach;
+  if (!fits) throw std::invalid_argument("the shapes do not make a lookup.");
+  if (weights &&
+      (mode > kSqrtn || weights.ndim() != ids.ndim() || weights.size(0) != ids.size(0))) {
+    throw std::invalid_argument("the weights do not fit.");
+  }
+  const bool as_given = !whole && given > bags && offsets.holds<int64_t>();
+  std::vector<int64_t> own(as_given || whole ? 0 : bags + 1);
+  int64_t size = bags + 1;
+  if (!as_given) {
+    int64_t* to = whole ? whole.data<int64_t>("whole", {size}) : own.data();
+    to[bags] = count;
+    const int64_t step = offsets ? 1 : ids.size(1), known = offsets ? given : bags;
+    Ids(offsets).visit([&](auto from) {
+      for (int64_t bag = 0; bag < known; ++bag) to[bag] = from[bag] * step;
+    });
+    nb::dlpack::dltensor view;
+    view.data = to, view.ndim = 1, view.dtype = dtype_of<int64_t>(), view.shape = &size;
+    offsets = Array(view, nullptr);
+  }
+  const LookupArgs lookup{0, ids, offsets, weights, mode, padding, -1};
+  forward({"", {table}, {table.size(0)}, {table.size(1)}, {lookup}, 0, false}, out, argmax,
+          threads);
 }
 
 // out[i] is the derivative of grad . (the sum of weights[i] * row i, over the divisor).
@@ -235,8 +302,47 @@ void pool_gradient(const CallArgs& args, Array grad_array, Array argmax_array, A
 
 }  // namespace
 
+template <class T>
+CheckedCall<T> checked_call(const CallArgs& args, int64_t bags, bool ends_only) {
+  const auto& tables = args.tables;
+  CheckedCall<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(args.empty), args.by_frequency};
+  for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : args.lookups) {
+    auto [rows, width] = args.shape(table);
+    int64_t count = mode == kEach ? bags : ids ? ids.numel() : rows;
+    if (ids && ids.numel() != count) throw std::invalid_argument("ids has the wrong size.");
+    Lookup<T> lookup;
+    lookup.table = table;
+    lookup.values = tables.at(table).template optional<T>("the table", {rows, width});
+    lookup.rows = rows;
+    lookup.width = width;
+    lookup.ids = Ids(ids);
+    lookup.count = count;
+    if (mode != kEach) lookup.offsets = offsets.template data<int64_t>("offsets", {bags + 1});
+    lookup.weights = weights.template optional<Wide<T>>("weights", {count});
+    lookup.mode = Mode(mode);
+    lookup.padded = padding >= 0;
+    lookup.padding = padding;
+    lookup.max_norm = max_norm;
+    if (lookup.clips()) tables[table].template data<T>("the table", {rows, width});
+    call.add(lookup);
+
+    if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
+    std::string name = args.op;
+    if (args.lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
+    if (lookup.offsets) segments::check_offsets(name, lookup.offsets, bags, count);
+    if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
+  }
+  return call;
+}
+
+template CheckedCall<float> checked_call(const CallArgs&, int64_t, bool);
+template CheckedCall<double> checked_call(const CallArgs&, int64_t, bool);
+template CheckedCall<BFloat16> checked_call(const CallArgs&, int64_t, bool);
+template CheckedCall<Half> checked_call(const CallArgs&, int64_t, bool);
+
 void bind_lookup(nb::module_& m) {
   def_kernel(m, "lookup", forward);
+  def_kernel(m, "lookup_one", forward_one);
   def_kernel(m, "weight_gradients", weight_gradients);
   def_kernel(m, "pool_gradient", pool_gradient);
 }

@@ -112,10 +112,11 @@ struct Lookup {
   bool has_argmax() const { return mode == kMax || mode == kMin; }
   const T* row(int64_t id) const { return values + id * width; }
 
-  // Whether the bags [first, last) have good offsets and ids.
-  bool is_sound(int64_t first, int64_t last) const {
-    if (offsets && !(segments::rising(offsets, first, last) && offsets[last] <= count))
-      return false;
+  // Of the bags [first, last). Ask about the offsets first.
+  bool has_sound_offsets(int64_t first, int64_t last) const {
+    return !offsets || (segments::rising(offsets, first, last) && offsets[last] <= count);
+  }
+  bool has_sound_ids(int64_t first, int64_t last) const {
     return ids.within(start(first), start(last), rows);
   }
 
@@ -190,40 +191,9 @@ struct CheckedCall {
 };
 
 // Checks every id and offset, since a tensor can change in place at any time before this. With
-// `ends_only` it checks just the first and last offsets, and the caller must ask `is_sound`.
+// `ends_only` it checks just the first and last offsets, and the caller checks the rest.
 template <class T>
-__attribute__((noinline)) CheckedCall<T> checked_call(const CallArgs& args, int64_t bags,
-                                                      bool ends_only = false) {
-  const auto& tables = args.tables;
-  CheckedCall<T> call{{}, tables.size(), bags, 0, 0, 0, Wide<T>(args.empty), args.by_frequency};
-  for (const auto& [table, ids, offsets, weights, mode, padding, max_norm] : args.lookups) {
-    auto [rows, width] = args.shape(table);
-    int64_t count = mode == kEach ? bags : ids ? ids.numel() : rows;
-    if (ids && ids.numel() != count) throw std::invalid_argument("ids has the wrong size.");
-    Lookup<T> lookup;
-    lookup.table = table;
-    lookup.values = tables.at(table).template optional<T>("the table", {rows, width});
-    lookup.rows = rows;
-    lookup.width = width;
-    lookup.ids = Ids(ids);
-    lookup.count = count;
-    if (mode != kEach) lookup.offsets = offsets.template data<int64_t>("offsets", {bags + 1});
-    lookup.weights = weights.template optional<Wide<T>>("weights", {count});
-    lookup.mode = Mode(mode);
-    lookup.padded = padding >= 0;
-    lookup.padding = padding;
-    lookup.max_norm = max_norm;
-    if (lookup.clips()) tables[table].template data<T>("the table", {rows, width});
-    call.add(lookup);
-
-    if (ends_only && lookup.start(0) == 0 && lookup.start(bags) == count) continue;
-    std::string name = args.op;
-    if (args.lookups.size() > 1) name += ", lookup " + std::to_string(call.lookups.size() - 1);
-    if (lookup.offsets) segments::check_offsets(name, lookup.offsets, bags, count);
-    if (ids || mode == kEach) check_ids(name, lookup.ids, count, rows);
-  }
-  return call;
-}
+CheckedCall<T> checked_call(const CallArgs& args, int64_t bags, bool ends_only = false);
 
 // The part of a max's or min's gradient that goes to the row at `place` in the bag.
 template <class T, class U>

@@ -5,13 +5,15 @@
 // A Job describes the sums, and is copied so that its fields can stay in registers:
 //   count                 the number of terms in all
 //   start(r)              the first term of sum r, which ends where the next starts
-//   values + offset(i)    term i's row
+//   values + offset(i)    term i's row. If it is skipped, the offset may be anything.
 //   scale(i), skips(i)    what multiplies that row, and whether to leave it out
-//   finish(r, terms, f)   calls f(out, map) to store map(v) for each vector v of sum r
+//   result(r), stride     where sum r goes, and how far apart the results are
+//   plain                 whether a result is just its sum
+//   finish(r, terms)      otherwise, the function that makes it from each vector of the sum
+//   kTiles                how much build time the job is worth
 #pragma once
 
 #include <algorithm>
-#include <utility>
 
 #include "core/simd.h"
 
@@ -19,71 +21,127 @@ namespace padless {
 
 constexpr int kPiece = 256;  // adding a long sum in pieces keeps its rounding error small
 
-// The columns [column, column + n) of the sums [first, last), in K vectors. The last one overlaps
-// its neighbour so as to need no mask, unless the whole row is `kNarrow`er than a vector.
-//
-// Short sums are bound by branch prediction, so the usual path takes no branch but its two loops.
+enum class Tiles {
+  kFew,    // one loop for every sum, in a few sizes of tile
+  kShort,  // and a leaner loop for short sums
+  kMany,   // and more sizes, so that a wide row takes fewer passes
+};
+
+// The columns [column, column + n) of the sums, in K vectors. The last one overlaps its neighbour
+// so as to need no mask, unless the whole row is `kNarrow`er than a vector.
 template <class T, int K, bool kNarrow, class Job>
-__attribute__((noinline)) void sum_tile(const Job& shared, int64_t first, int64_t last,
-                                        int64_t column, int64_t n, int64_t ahead) {
+struct SumTile {
   using V = Vec<Wide<T>>;
-  const Job job = shared;
-  const int64_t lanes = kNarrow ? n % kLanes<T> : kLanes<T>, final_term = job.count - 1;
-  auto at = [=](int k) { return kNarrow ? 0 : k < K - 1 ? k * kLanes<T> : n - kLanes<T>; };
-  const T* values = job.values + column;
+  static constexpr int64_t kBytes = K * kLanes<T> * sizeof(T);
+  // Most rows are in the cache, so it takes many to keep enough misses in flight. But they must
+  // stay in the L1 cache until they are used, and CPUs with AVX-512 mostly have a larger one.
+  static constexpr int64_t kAhead =
+      std::clamp<int64_t>((kVectorBytes == 64 ? 16384 : 8192) / kBytes, 16, 64);
 
-  for (int64_t r = first, i = job.start(first); r < last; ++r) {
-    const int64_t end = job.start(r + 1);
-    int64_t terms = end - i;
-    V sum[K] = {};
-    auto add_until = [&](int64_t stop) __attribute__((always_inline)) {
-      for (; i < stop; ++i) {
-        const T* later = values + job.offset(std::min(i + ahead, final_term));
-        prefetch(later, std::max<int>(1, K * kLanes<T> - int(kCacheLine / sizeof(T))));
-        __builtin_prefetch(later + n - 1);
-        if (job.skips(i)) [[unlikely]] {
-          --terms;
-          continue;
-        }
-        const T* row = values + job.offset(i);
-        const Wide<T> scale = job.scale(i);
-#pragma GCC unroll 8
-        for (int k = 0; k < K; ++k) sum[k] += load(row + at(k), lanes) * scale;
+  int64_t column, n;
+
+  int64_t lanes() const { return kNarrow ? n % kLanes<T> : kLanes<T>; }
+  int64_t at(int k) const { return kNarrow ? 0 : k < K - 1 ? k * kLanes<T> : n - kLanes<T>; }
+
+  // Adds the terms [i, end), and returns how many it skipped. Term `end + ahead - 1` must exist.
+  PADLESS_INLINE int64_t add(const Job& job, int64_t i, int64_t end, int64_t ahead,
+                             V (&sum)[K]) const {
+    const T* values = job.values + column;
+    int64_t skipped = 0;
+    for (; i < end; ++i) {
+      const uintptr_t later = uintptr_t(values) + job.offset(i + ahead) * sizeof(T);
+      PADLESS_UNROLL
+      for (int64_t byte = 0; byte == 0 || byte + kCacheLine < kBytes; byte += kCacheLine) {
+        __builtin_prefetch((const void*)(later + byte));
       }
-    };
-    if (terms <= kPiece) [[likely]] {
-      add_until(end);
-    } else {
-      V whole[K] = {};
-      while (i < end) {
-        add_until(std::min(i + kPiece, end));
-        for (int k = 0; k < K; ++k) whole[k] += std::exchange(sum[k], V{});
+      __builtin_prefetch((const void*)(later + at(K - 1) * sizeof(T) + kBytes / K - 1));
+      if (job.skips(i)) [[unlikely]] {
+        ++skipped;
+        continue;
       }
-      for (int k = 0; k < K; ++k) sum[k] = whole[k];
+      const T* row = values + job.offset(i);
+      const Wide<T> scale = job.scale(i);
+      PADLESS_UNROLL
+      for (int k = 0; k < K; ++k) sum[k] += load(row + at(k), lanes()) * scale;
     }
-    job.finish(r, terms, [&](auto* out, auto map) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int k = 0; k < K; ++k) store(out + column + at(k), map(sum[k]), lanes);
-    });
+    return skipped;
   }
-}
 
-template <class T, class Job>
-void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width, int64_t ahead) {
-  if (width < kLanes<T>) return sum_tile<T, 1, true>(job, first, last, 0, width, ahead);
-  for (int64_t column = 0, n; column < width; column += n) {
-    n = std::min<int64_t>(width - column, 8 * kLanes<T>);
-    if (n > 7 * kLanes<T>) {
-      sum_tile<T, 8, false>(job, first, last, column, n, ahead);
-    } else if (n > 3 * kLanes<T>) {
-      sum_tile<T, 4, false>(job, first, last, column, n = std::min<int64_t>(n, 4 * kLanes<T>),
-                            ahead);
-    } else if (n > 2 * kLanes<T>) {
-      sum_tile<T, 3, false>(job, first, last, column, n, ahead);
-    } else if (n > kLanes<T>) {
-      sum_tile<T, 2, false>(job, first, last, column, n, ahead);
-    } else {
-      sum_tile<T, 1, false>(job, first, last, column, n, ahead);
+  __attribute__((noinline)) static void any_sums(SumTile tile, const Job& shared, int64_t first,
+                                                 int64_t last) {
+    const Job job = shared;
+    for (int64_t r = first, i = job.start(first); r < last; ++r) {
+      const int64_t end = job.start(r + 1);
+      int64_t terms = end - i;
+      V whole[K] = {};
+      for (int64_t stop; i < end; i = stop) {
+        stop = std::min(i + kPiece, end);
+        V sum[K] = {};
+        terms -= tile.add(job, i, stop, std::min(kAhead, job.count - stop), sum);
+        PADLESS_UNROLL
+        for (int k = 0; k < K; ++k) whole[k] += sum[k];
+      }
+      if (!job.plain) {
+        const auto finish = job.finish(r, terms);
+        PADLESS_UNROLL
+        for (int k = 0; k < K; ++k) whole[k] = finish(whole[k]);
+      }
+      auto* out = job.result(r) + tile.column;
+      PADLESS_UNROLL
+      for (int k = 0; k < K; ++k) store(out + tile.at(k), whole[k], tile.lanes());
+    }
+  }
+
+  // Plain sums of one piece, with `kAhead` terms after them. Returns the first that is longer.
+  // These are bound by the instructions that fit in flight, so this is two bare loops.
+  __attribute__((noinline)) static int64_t short_sums(SumTile tile, const Job& shared, int64_t r,
+                                                      int64_t last) {
+    const Job job = shared;
+    auto* out = job.result(r) + tile.column;
+    for (int64_t i = job.start(r), end; r < last; ++r, i = end, out += job.stride) {
+      end = job.start(r + 1);
+      if (end - i > kPiece) [[unlikely]]
+        break;
+      V sum[K] = {};
+      tile.add(job, i, end, kAhead, sum);
+      PADLESS_UNROLL
+      for (int k = 0; k < K; ++k) store(out + tile.at(k), sum[k], tile.lanes());
+    }
+    return r;
+  }
+
+  void run(const Job& job, int64_t first, int64_t last) const {
+    if constexpr (Job::kTiles != Tiles::kFew) {
+      int64_t stop = job.plain ? last : first;
+      while (stop > first && job.start(stop) > job.count - kAhead) --stop;
+      while (first < stop && (first = short_sums(*this, job, first, stop)) < stop) {
+        any_sums(*this, job, first, first + 1);
+        ++first;
+      }
+    }
+    if (first < last) any_sums(*this, job, first, last);
+  }
+};
+
+// Each tile is a pass over the terms, so the first of `kSizes` that fits is taken.
+template <class T, int... kSizes, class Job>
+void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width) {
+  if (width < kLanes<T>) return SumTile<T, 1, true, Job>{0, width}.run(job, first, last);
+  // Several tiles take turns over runs of sums, while the rows' pages are still in the TLB.
+  constexpr int64_t kRunTerms = 256;
+  for (int64_t end = first; first < last; first = end) {
+    if (((ceil_div(width, kLanes<T>) == kSizes) || ...)) end = last;
+    while (end < last && job.start(end) - job.start(first) < kRunTerms) {
+      end = std::min(end + 8, last);
+    }
+    for (int64_t column = 0, n = 0; column < width; column += n) {
+      auto takes = [&]<int K>() {
+        if (width - column <= (K - 1) * kLanes<T>) return false;
+        n = std::min<int64_t>(width - column, K * kLanes<T>);
+        SumTile<T, K, false, Job>{column, n}.run(job, first, end);
+        return true;
+      };
+      (takes.template operator()<kSizes>() || ...);
     }
   }
 }
@@ -91,17 +149,10 @@ void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width, int64
 template <class T, class Job>
 void sum_rows(const Job& job, int64_t first, int64_t last, int64_t width) {
   if (width == 0) return;
-  // Most rows are in the cache, so it takes many to keep enough misses in flight. But they must
-  // stay in the L1 cache until they are used, and CPUs with AVX-512 mostly have a larger one.
-  constexpr int64_t kBytesAhead = kVectorBytes == 64 ? 16384 : 8192;
-  const int64_t ahead = std::clamp<int64_t>(kBytesAhead / (width * sizeof(T)), 16, 64);
-  if (width <= 4 * kLanes<T>) return sum_tiles<T>(job, first, last, width, ahead);
-  // Several tiles take turns over runs of sums, while the rows' pages are still in the TLB.
-  constexpr int64_t kRunTerms = 256;
-  for (int64_t end = first; first < last; first = end) {
-    do end = std::min(end + 8, last);
-    while (end < last && job.start(end) - job.start(first) < kRunTerms);
-    sum_tiles<T>(job, first, end, width, ahead);
+  if constexpr (Job::kTiles == Tiles::kMany) {
+    sum_tiles<T, 16, 13, 12, 8, 7, 6, 5, 4, 3, 2, 1>(job, first, last, width);
+  } else {
+    sum_tiles<T, 8, 4, 3, 2, 1>(job, first, last, width);
   }
 }
 

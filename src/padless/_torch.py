@@ -75,6 +75,17 @@ def observed() -> bool:
     return dispatch_modes() > 0 or _profiler._is_profiler_enabled
 
 
+def intercepted() -> bool:
+    """Whether ops are being `transformed`, `observed` or recorded by `torch.jit.trace`."""
+    return bool(
+        functorch_active()
+        or dispatch_modes()
+        or jit_tracing()
+        or _profiler._is_profiler_enabled
+        or _forward_ad._current_level >= 0
+    )
+
+
 _dispatch_stack = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", list)
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from padless import _torch
+from padless import _native, _torch
 from padless._backend import CPU_BUILDS, backend_for, backend_of
 from padless._core.late_errors import raise_deferred
 from padless._core.onnx import exporting
@@ -48,6 +48,13 @@ def kernels(package: str, route: Route) -> ModuleType:
 def tracing() -> bool:
     """Whether a graph is being recorded, in which no size may depend on a tensor's contents."""
     return torch.compiler.is_compiling() or _torch.jit_tracing()
+
+
+def eager_cpu_kernels() -> ModuleType | None:
+    """The extension module, if it serves the CPU and nothing traces, transforms or watches ops."""
+    if torch.compiler.is_compiling() or _torch.intercepted():
+        return None
+    return _native.load(name) if (name := backend_for("cpu")) in CPU_BUILDS else None
 
 
 def is_plain_inference() -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from padless.nn._embedding import Embedding, EmbeddingBag
+from padless.nn._module import ORIGINAL
 from padless.nn._recurrent import GRU, LSTM, RNN
 from padless.nn._recurrent_cells import GRUCell, LSTMCell, RNNCell
 
@@ -35,7 +36,6 @@ _BYPASSED = {
     "check_input",
     "permute_hidden",
 }
-_ORIGINAL = "_class_before_padless"
 
 
 def accelerate(
@@ -71,7 +71,7 @@ def accelerate(
             warnings.warn(f"accelerate: {label} is {outcome}.", RuntimeWarning, stacklevel=2)
         elif kind in kinds:
             _set_class(layer, _REPLACEMENTS[kind] if own is kind else _for_subclass(own, kind))
-            vars(layer)[_ORIGINAL], outcome = own, "swapped"
+            vars(layer)[ORIGINAL], outcome = own, "swapped"
         logging.getLogger("padless").info("accelerate: %s: %s", label, outcome)
         if verbose:
             print(f"{label}: {outcome}")
@@ -89,14 +89,14 @@ def undo_accelerate(model: Model) -> Model:
         True
     """
     for _, layer in _layers("undo_accelerate", model):
-        if (original := vars(layer).pop(_ORIGINAL, None)) is not None:
+        if (original := vars(layer).pop(ORIGINAL, None)) is not None:
             _set_class(layer, original)
     return model
 
 
 def forget_original_class(layer: nn.Module) -> None:
     """For a layer that can no longer become torch's."""
-    vars(layer).pop(_ORIGINAL, None)
+    vars(layer).pop(ORIGINAL, None)
 
 
 def _layers(op: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -10,13 +10,14 @@ from padless import _torch
 from padless._core.checks import as_integers, check_storage
 from padless._core.dtypes import FLOAT_DTYPES
 from padless._core.memory import prefer_huge_pages
-from padless.nn._module import Module
+from padless.nn._module import Module, was_accelerated
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.segments import checked_offsets
 from padless.ops.tables import (
     OTHER_INTEGERS,
     checked_ids,
     renormalize_rows,
+    try_bags_on_cpu,
     try_embedding,
     try_embedding_bag,
 )
@@ -41,6 +42,19 @@ class Embedding(Module, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         # TorchScript compiles neither a Ragged in the signature nor the branch that it skips.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            # torch's own forward is about a microsecond of Python, and this has no more to spend.
+            if self.max_norm is None:
+                out = try_embedding(
+                    "Embedding",
+                    input,
+                    _torch.own_parameters(self).get("weight"),
+                    self.padding_idx,
+                    self.sparse,
+                    self.scale_grad_by_freq,
+                    self.sparse and was_accelerated(self),
+                )
+                if out is not None:
+                    return out
             return _embed(self, input, _weight_of(self))
         else:
             return functional.embedding(
@@ -114,8 +128,6 @@ def _weight_of(layer: Any) -> Tensor:
 
 def _embed(layer: Embedding, ids: Any, table: Tensor) -> Any:
     op, options = "Embedding", (layer.padding_idx, layer.sparse, layer.scale_grad_by_freq)
-    if layer.max_norm is None and (out := try_embedding(op, ids, table, *options)) is not None:
-        return out
     if isinstance(ids, Ragged):
         return ids.with_values(_embed(layer, ids.values, table))
     if isinstance(ids, Tensor) and ids.is_nested:
@@ -138,10 +150,10 @@ def _embed(layer: Embedding, ids: Any, table: Tensor) -> Any:
 
 def _pool_bags(layer: EmbeddingBag, ids: Any, table: Tensor, offsets: Any, weights: Any) -> Any:
     op, options = "EmbeddingBag", (layer.padding_idx, layer.sparse, layer.scale_grad_by_freq)
-    if offsets is not None and layer.max_norm is None:
-        has_last = layer.include_last_offset
-        out = try_embedding_bag(op, ids, offsets, has_last, table, layer.mode, weights, *options)
-        if out is not None:
+    if layer.max_norm is None:
+        given = op, ids, offsets, layer.include_last_offset, table, layer.mode, weights, *options
+        out = try_bags_on_cpu(*given)
+        if out is not None or (out := try_embedding_bag(*given)) is not None:
             return out
     ids, weights = _as_ragged(ids), _as_ragged(weights)
     if _needs_torch(table, ids, offsets, weights) and _torch_has_options(layer, weights):

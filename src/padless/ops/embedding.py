@@ -20,10 +20,12 @@ from padless.ops.tables import (
     flat_weights,
     mode_number,
     norm_limit,
+    one_table_call,
     padding_row,
     result_shape,
     run,
     table_shape,
+    try_bags_on_cpu,
     try_embedding,
     try_embedding_bag,
 )
@@ -173,18 +175,7 @@ def look_up_each(
     flat = ids.dim() == 1
     padding = padding_row(op, padding_idx, shape[0])
     spec = Lookup(0, (ids if flat else ids.flatten()).contiguous(), None, None, EACH, padding)
-    out = run(
-        LookupCall(
-            op,
-            [table.contiguous()],
-            [shape[0]],
-            [shape[1]],
-            [spec],
-            [bool(sparse)],
-            0.0,
-            by_frequency,
-        )
-    )
+    out = run(one_table_call(op, table, spec, sparse, 0.0, by_frequency))
     return out if flat else _torch.unsafe_view(out, [*ids.shape, shape[1]])
 
 
@@ -200,6 +191,13 @@ def look_up_bags(
     by_frequency: bool = False,
 ) -> Any:
     options = padding_idx, sparse, by_frequency
+    if max_norm is None:
+        values, offsets = (ids._values, ids._offsets) if type(ids) is Ragged else (ids, None)
+        aligned = type(weights) is Ragged and weights._offsets is offsets
+        each = weights._values if aligned else weights  # type: ignore[union-attr]
+        out = try_bags_on_cpu(op, values, offsets, True, table, mode, each, *options)
+        if out is not None:
+            return out
     # The first try spares the simplest call all checks. The second takes other forms of batch.
     by_torch = max_norm is None and isinstance(table, Tensor) and backend_of(table) == "torch"
     if by_torch and isinstance(ids, Ragged):
@@ -214,19 +212,7 @@ def look_up_bags(
         )
         if out is not None:
             return in_outer_rows(ids, out)
-    out = run(
-        LookupCall(
-            op,
-            [table.contiguous()],
-            [shape[0]],
-            [shape[1]],
-            [spec],
-            [bool(sparse)],
-            0.0,
-            by_frequency,
-        )
-    )
-    return in_outer_rows(ids, out)
+    return in_outer_rows(ids, run(one_table_call(op, table, spec, sparse, 0.0, by_frequency)))
 
 
 def _bags(

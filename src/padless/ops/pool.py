@@ -13,11 +13,11 @@ from padless.ops.segments import row_ids
 from padless.ops.tables import (
     SQRTN,
     Lookup,
-    LookupCall,
     Mode,
     check_count,
     flat_weights,
     mode_number,
+    one_table_call,
     run,
 )
 from padless.ragged import Ragged, in_outer_rows, innermost
@@ -87,9 +87,7 @@ def pool(
     shape = (total, math.prod(item))
     table = values if len(item) == 1 else values.reshape(shape)
     spec = Lookup(0, None, offsets.contiguous(), weights, number)
-    out = run(
-        LookupCall("pool", [table.contiguous()], [total], [shape[1]], [spec], [False], float(empty))
-    )
+    out = run(one_table_call("pool", table, spec, empty=float(empty)))
     return in_outer_rows(
         x, out if len(item) == 1 else _torch.unsafe_view(out, [out.shape[0], *item])
     )

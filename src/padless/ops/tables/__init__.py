@@ -17,10 +17,19 @@ from padless.ops.tables._arguments import (
     table_shape,
 )
 from padless.ops.tables._bounds import check_ids
-from padless.ops.tables._call import EACH, SQRTN, Lookup, LookupCall, Mode, result_shape
+from padless.ops.tables._call import (
+    EACH,
+    SQRTN,
+    Lookup,
+    LookupCall,
+    Mode,
+    one_table_call,
+    result_shape,
+)
 from padless.ops.tables._direct import try_embedding, try_embedding_bag
 from padless.ops.tables._handover import Handover, joined, owners, refuse_second_use
 from padless.ops.tables._lookup import run
+from padless.ops.tables._one import try_bags_on_cpu
 from padless.ops.tables._renormalize import renormalize_rows
 from padless.ops.tables._route import kernels_for
 from padless.ops.tables._rules import (
@@ -73,6 +82,7 @@ __all__ = [
     "mark_written",
     "mode_number",
     "norm_limit",
+    "one_table_call",
     "owners",
     "padding_row",
     "refuse_second_use",
@@ -83,6 +93,7 @@ __all__ = [
     "state_names",
     "sum_by_id",
     "table_shape",
+    "try_bags_on_cpu",
     "try_embedding",
     "try_embedding_bag",
     "update_rows",

@@ -71,6 +71,19 @@ class LookupCall(NamedTuple):
     for_backward: bool = False
 
 
+def one_table_call(
+    op: str,
+    table: Tensor,
+    lookup: Lookup,
+    sparse: bool = False,
+    empty: float = 0.0,
+    by_frequency: bool = False,
+) -> LookupCall:
+    rows, width = table.shape
+    tables: list[Tensor | None] = [table.contiguous()]
+    return LookupCall(op, tables, [rows], [width], [lookup], [bool(sparse)], empty, by_frequency)
+
+
 class Pooled(NamedTuple):
     """What a call gives.
 

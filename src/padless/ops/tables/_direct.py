@@ -9,58 +9,86 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.compiler import is_compiling
 
 from padless import _torch
-from padless._backend import CPU_BUILDS, backend_of, is_forced
+from padless._backend import CPU_BUILDS, backend_for, backend_of, is_forced
 from padless._core.checks import check_storage
 from padless._core.define import needs_grad
 from padless._core.dtypes import FLOAT_DTYPES
-from padless._core.route import tracing
+from padless._core.route import eager_cpu_kernels, tracing
 from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._bounds import offsets_rise, on_device, safe_ids, safe_offsets
 from padless.ops.tables._call import MEAN, SUM, UNSET, Lookup, LookupCall
+from padless.ops.tables._handover import owners
 from padless.ops.tables._lookup import differentiate
+from padless.ops.tables._one import PLAIN_TYPES, record_rows
 
 # The CPU kernels repay the cost of a call above this many ids if there is a gradient to sum, and
 # otherwise above this many elements, when huge pages under the result begin to count.
 _MOST_IDS, _MOST_ELEMENTS = 4096, 2**21
 
-_PLAIN = (Parameter, Tensor)
 _ID_DTYPES, _WIDE_DTYPES = (torch.int64, torch.int32), (torch.float32, torch.float64)
 
 
 def try_embedding(
-    op: str, ids: Any, table: Any, padding_idx: int | None, sparse: bool, by_frequency: bool
+    op: str,
+    ids: Any,
+    table: Any,
+    padding_idx: int | None,
+    sparse: bool,
+    by_frequency: bool,
+    may_repeat: bool = False,
 ) -> Tensor | None:
-    """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet."""
+    """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet.
+
+    With `may_repeat`, a sparse gradient on the CPU may be torch's, which costs nothing to make.
+    """
     # A small lookup takes torch 4 us, so the usual case asks as little as it can.
-    if type(ids) is not Tensor or type(table) not in _PLAIN or tracing():
+    if type(ids) is not Tensor or type(table) not in PLAIN_TYPES or is_compiling():
         return None
-    if ids.dtype not in _ID_DTYPES or ids.is_nested or table.layout is not torch.strided:
+    if ids.is_nested or _torch.jit_tracing():
         return None
-    is_special = sparse or table.dtype not in _WIDE_DTYPES
-    if is_special and (table.dtype not in FLOAT_DTYPES or needs_grad(table)):
-        return None
-    backend = backend_of(table)
-    if backend in CPU_BUILDS:
-        if ids.numel() > _MOST_IDS and _kernels_repay(ids, table):
+    ours = False  # whether the gradient has to be
+    if sparse or table.dtype not in _WIDE_DTYPES:
+        if table.dtype not in FLOAT_DTYPES:
             return None
-    elif backend == "reference" or (backend == "triton" and is_forced("triton")):
-        return None
-    elif on_device(table):
-        if ids.device != table.device or ids.is_sparse or table.ndim != 2 or _is_watched():
+        ours = table.requires_grad and torch.is_grad_enabled()
+    if table.is_cpu and ids.is_cpu and backend_for("cpu") in CPU_BUILDS:
+        if ours and may_repeat and table.dtype in _WIDE_DTYPES and id(table) not in owners:
+            ours = False
+        elif ids.numel() > _MOST_IDS and _kernels_repay(ids, table):
             return None
-        ids = safe_ids(op, check_storage(op, "ids", ids), table.shape[0])
-    if ids.is_cpu != table.is_cpu:
+    elif ours or (ids := _ids_for_torch(op, ids, table)) is None:
         return None
     try:
         if not ids.is_contiguous():
             check_storage(op, "ids", ids)
+        if padding_idx is None and not (sparse or by_frequency or ours):
+            return torch.embedding(table, ids)
         padding = UNSET if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
-        return torch.embedding(table, ids, padding, by_frequency)
-    except (IndexError, RuntimeError):
+        if not ours:
+            return torch.embedding(table, ids, padding, by_frequency, sparse)
+        if eager_cpu_kernels() is None or not table.is_contiguous():
+            return None
+        rows = torch.embedding(table.detach(), ids)
+    except (IndexError, RuntimeError, TypeError):
         return None  # our op says what is wrong
+    return record_rows(op, rows, ids, table, padding, bool(sparse), by_frequency)
+
+
+def _ids_for_torch(op: str, ids: Tensor, table: Tensor) -> Tensor | None:
+    """Where the CPU kernels are not in use, the ids that torch may be given, if it is to run."""
+    backend = backend_of(table)
+    if backend == "reference" or (backend == "triton" and is_forced("triton")):
+        return None
+    if ids.dtype not in _ID_DTYPES or table.layout is not torch.strided:
+        return None
+    if not on_device(table):
+        return ids if ids.is_cpu else None
+    if ids.device != table.device or ids.is_sparse or table.ndim != 2 or _is_watched():
+        return None
+    return safe_ids(op, check_storage(op, "ids", ids), table.shape[0])
 
 
 def _kernels_repay(ids: Tensor, table: Tensor) -> bool:
@@ -82,7 +110,7 @@ def try_embedding_bag(
     by_frequency: bool,
 ) -> Tensor | None:
     """The same for `torch.embedding_bag`. Without `has_last`, `offsets` lacks its last entry."""
-    if type(table) not in _PLAIN or backend_of(table) != "torch" or _is_watched():
+    if type(table) not in PLAIN_TYPES or backend_of(table) != "torch" or _is_watched():
         return None
     if type(ids) is not Tensor or type(offsets) is not Tensor or ids.ndim != 1 or offsets.ndim != 1:
         return None
@@ -121,7 +149,7 @@ def _fit(op: str, table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> 
     """Whether torch can be trusted with these, or to raise."""
     if ids.dtype not in _ID_DTYPES or offsets.dtype not in _ID_DTYPES or table.ndim != 2:
         return False
-    if weights is not None and (type(weights) not in _PLAIN or weights.dtype != table.dtype):
+    if weights is not None and (type(weights) not in PLAIN_TYPES or weights.dtype != table.dtype):
         return False
     for name, tensor in (
         ("weight", table),

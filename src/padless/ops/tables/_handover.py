@@ -109,23 +109,22 @@ def _with_bags(lookup: Lookup, bags: int) -> Lookup:
     return lookup._replace(mode=SUM, offsets=offsets)
 
 
-def check_use(call: LookupCall) -> None:
+def check_use(op: str, tables: Sequence[Any], are_sparse: Sequence[bool]) -> None:
     """Refuse a lookup whose gradient would not be that of the ordinary step."""
     if not torch.is_grad_enabled():
         return
     shared = {id(parameter) for parameter in _torch.ddp_parameters()}
-    tables: list[Any] = call.tables
-    for table, sparse in zip(tables, call.sparse, strict=True):
+    for table, sparse in zip(tables, are_sparse, strict=True):
         if (owner := owners.get(id(table))) is None:
             continue
         if sparse and id(table) in shared:
             raise RuntimeError(
-                f"{call.op}: step_in_backward=True does not work with DistributedDataParallel "
+                f"{op}: step_in_backward=True does not work with DistributedDataParallel "
                 "(DDP), because each process would update the table from its own batch alone. Use "
                 "step_in_backward=False, or shard the table with padless.distributed."
             )
         if owner.is_updated(table):
-            refuse_second_use(call.op, table)
+            refuse_second_use(op, table)
 
 
 def refuse_second_use(op: str, table: Tensor) -> NoReturn:

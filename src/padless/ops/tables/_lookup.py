@@ -21,7 +21,7 @@ def run(call: LookupCall) -> Tensor:
     first: Any = call.tables[0]
     traced = tracing()
     if not traced and _handover.owners:
-        _handover.check_use(call)
+        _handover.check_use(call.op, call.tables, call.sparse)
     # torch.jit.trace cannot record an op that takes a list of sizes.
     if wants_reference(first) or (traced and not torch.compiler.is_compiling()):
         return _reference.lookup(call)
@@ -46,7 +46,7 @@ def _save(call: LookupCall, result: Pooled) -> tuple[LookupCall, Sequence[Tensor
     return call._replace(tables=tables), [result.argmax]
 
 
-def _backward(given: BackwardPass) -> LookupCall:
+def backward(given: BackwardPass) -> LookupCall:
     call, (argmax,), (grad, _), wanted, node = given
     if grad is None:
         return wanted._replace(tables=[None] * len(call.tables), lookups=_no_weights(wanted))
@@ -71,7 +71,7 @@ def _backward(given: BackwardPass) -> LookupCall:
     "table_lookup",
     fake=_empty_result,
     save=_save,
-    backward=_backward,
+    backward=backward,
     onnx=_onnx.lookup,
     contiguous=True,
 )
