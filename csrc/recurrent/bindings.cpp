@@ -146,6 +146,7 @@ void run_forward(LayerFields fields, ResultFields result, int threads) {
 void run_backward(LayerFields fields, UpstreamFields given, GradientsFields found, int threads) {
   const CheckedLayer checked(fields);
   const CellTraits& cell = checked.cell.traits;
+  if (!checked.cell.backward) throw std::invalid_argument("this cell has no backward kernel.");
   const auto& [states, gates, output_grad, h_grad, c_grad, states_grad] = given;
   const auto& [x_grad, h0_grad, c0_grad, gate_grads, weight_grads] = found;
   for (int d = 0; d < checked.directions; ++d) {
@@ -175,7 +176,10 @@ void run_backward(LayerFields fields, UpstreamFields given, GradientsFields foun
 
 namespace padless {
 
+void bind_frozen_recurrent(nb::module_& m);
+
 void bind_recurrent(nb::module_& m) {
+  bind_frozen_recurrent(m);
   def_kernel(m, "recurrent_forward", recurrent::run_forward);
   def_kernel(m, "recurrent_backward", recurrent::run_backward);
 }

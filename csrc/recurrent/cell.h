@@ -15,6 +15,7 @@
 //       Turns the saved gates into the slots' gradients. `before` is the state one step earlier.
 //       `dstate` comes in as the state's gradient and leaves as that of `before`, without what
 //       passes through the recurrent products. If the state is h, its gradient is dh + dstate.
+//       A cell without it serves only frozen layers.
 //
 // And where its traits say so:
 //
@@ -39,14 +40,17 @@ CompiledCell compile_cell() {
   static_assert(kTraits.saved_gates <= kTraits.slots());
   static_assert(kTraits.has_c == (kTraits.output_gate >= 0));
   static_assert(kTraits.output_gate < kTraits.saved_gates && kTraits.forget_gate < kTraits.gates);
-  return {
-      kTraits,
-      [](const Layer& layer, const Outputs& outputs, int threads) {
-        run_workers<ForwardLoop<Cell>>(layer, threads, 1, outputs);
-      },
-      [](const Layer& layer, const Upstream& upstream, const Gradients& gradients, int threads) {
-        run_workers<BackwardLoop<Cell>>(layer, threads, 2, upstream, gradients);
-      }};
+  CompiledCell compiled{kTraits, nullptr, nullptr};
+  compiled.forward = [](const Layer& layer, const Outputs& outputs, int threads) {
+    run_workers<ForwardLoop<Cell>>(layer, threads, 1, outputs);
+  };
+  if constexpr (requires { &Cell::backward; }) {
+    compiled.backward = [](const Layer& layer, const Upstream& upstream, const Gradients& gradients,
+                           int threads) {
+      run_workers<BackwardLoop<Cell>>(layer, threads, 2, upstream, gradients);
+    };
+  }
+  return compiled;
 }
 
 }  // namespace padless::recurrent

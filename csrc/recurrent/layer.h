@@ -4,7 +4,7 @@
 // that holds both directions is given from this direction's first column. Null means absent.
 #pragma once
 
-#include "core/gemm.h"
+#include "core/int8.h"
 #include "segments/chunks.h"
 
 namespace padless::recurrent {
@@ -39,6 +39,17 @@ struct Weights {
   T* peephole = nullptr;     // [peepholes, H]
 };
 
+// A frozen weight [G * H, depth], packed in float32 or else in int8.
+struct PackedWeight {
+  const float* floats = nullptr;
+  int8::Blocked int8{};
+  int64_t depth = 0, gate_columns = 0;  // the latter is H, rounded up
+};
+
+struct PackedWeights {
+  PackedWeight input, hidden, projection;
+};
+
 struct Layer {
   CellTraits cell;
   const Batch& batch;
@@ -50,6 +61,13 @@ struct Layer {
   Matrix<const float> masks;       // [B, H]
   const bool* resets;              // [rows]
   float cell_clip, forget_bias;
+  // Only a frozen layer has these, and it has no backward pass. They replace the matrices in
+  // `weights`. With a projection, h and the output are `proj_size` wide.
+  const PackedWeights* packed = nullptr;
+  int64_t proj_size = 0;
+
+  int64_t h_size() const { return proj_size ? proj_size : hidden; }
+  bool is_int8() const { return packed && !packed->input.floats; }
 };
 
 struct Outputs {
@@ -75,7 +93,7 @@ struct Gradients {
 struct CompiledCell {
   CellTraits traits;
   void (*forward)(const Layer&, const Outputs&, int threads);
-  void (*backward)(const Layer&, const Upstream&, const Gradients&, int threads);
+  void (*backward)(const Layer&, const Upstream&, const Gradients&, int threads);  // or null
 };
 
 template <class Cell>

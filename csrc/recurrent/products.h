@@ -5,49 +5,43 @@
 
 namespace padless::recurrent {
 
-// Multiplies by the transpose of one member's rows of some gates' weights. Gate g's units land in
-// the columns from g * units.padded() on.
+// The left operand of forward products. It is quantized only for a layer with int8 weights.
+struct Operand {
+  int64_t rows;
+  Matrix<const float> floats;
+  int8::Rows quantized;
+};
+
+// Makes operands. Each is valid until the next is made.
+class Operands {
+ public:
+  Operands(Worker& worker, const Layer& layer);
+  Operand operator()(int64_t rows, Matrix<const float> a, int64_t depth) const;
+
+ private:
+  int8::Rows quantized_;
+};
+
+// Multiplies by the transpose of one member's rows of some gates' weights. The g-th of those gates
+// lands in the columns from g * units.padded() on.
 class ForwardProduct {
  public:
-  ForwardProduct(Worker& worker, const Layer& layer, const float* weight, int64_t depth, int gates)
-      : weight_{weight, depth},
-        hidden_(layer.hidden),
-        units_(layer.hidden, worker.member, worker.plan.members),
-        gates_(gates) {
-    int64_t widest = gates * Share::widest(hidden_, worker.plan.members);
-    if (worker.plan.pack) packed_ = worker.member_memory.take(packed_size(depth, widest));
-  }
+  // `weight` has `height` rows for each gate. It is not read if it is `frozen` already.
+  ForwardProduct(Worker& worker, Matrix<const float> weight, const PackedWeight* frozen,
+                 int64_t height, int first_gate, int gates);
 
   // Packs every `parts`-th panel.
-  void pack(int part, int parts) const {
-    for (int64_t column = 0; packed_ && column < gates_ * units_.padded(); column += kWidth) {
-      if (column / kPanel % parts != part) continue;
-      int64_t gate = column / units_.padded(), unit = units_.begin + column % units_.padded();
-      pack_transposed(weight_.from(gate * hidden_ + unit, 0), units_.end - unit, weight_.stride,
-                      packed_, column);
-    }
-  }
+  void pack(int part, int parts) const;
 
-  void operator()(int64_t rows, Matrix<const float> a, Matrix<float> c, Matrix<const float> start,
-                  bool backwards) const {
-    const int64_t depth = weight_.stride, width = units_.padded();
-    if (packed_) {
-      return multiply(rows, gates_ * width, depth, Left::rows(a), Right::packed(packed_, depth), c,
-                      start, backwards);
-    }
-    for (int i = 0; i < gates_; ++i) {
-      int gate = backwards ? gates_ - 1 - i : i;
-      multiply_unpacked(rows, units_.size(), depth, a,
-                        weight_.from(gate * hidden_ + units_.begin, 0), c.from(0, gate * width),
-                        start.from(0, gate * width), backwards);
-    }
-  }
+  void operator()(const Operand& a, Matrix<float> c, Matrix<const float> start,
+                  bool backwards) const;
 
  private:
   Matrix<const float> weight_;
-  int64_t hidden_;
+  const PackedWeight* frozen_;
+  int64_t height_;
   Share units_;
-  int gates_;
+  int first_gate_, gates_;
   float* packed_ = nullptr;
 };
 

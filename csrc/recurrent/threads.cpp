@@ -18,8 +18,10 @@ using segments::Costs;
 
 Costs costs(const Layer& layer, int members, int passes) {
   double vectors = Share::widest(layer.hidden, members) / kWidth;
-  double products = vectors * layer.cell.gates * (layer.inputs + layer.hidden) / 2 * passes;
-  double bytes = vectors * kVectorBytes * layer.cell.gates * layer.hidden;
+  double recurrent = layer.cell.gates * layer.h_size() + layer.proj_size;  // weights for each unit
+  double products = vectors * (layer.cell.gates * layer.inputs + recurrent) / 2 * passes;
+  double bytes = vectors * kVectorBytes * recurrent;
+  if (layer.is_int8()) products /= int8::use_dot_product ? 4 : 2, bytes /= 4;
   Costs costs{products + vectors * kGateArithmetic,
               bytes / (bytes < kL2Bytes ? kL2BytesPerCycle : kL3BytesPerCycle)};
   if (members > 1) {
@@ -33,7 +35,7 @@ Costs costs(const Layer& layer, int members, int passes) {
 
 ThreadPlan::ThreadPlan(const Layer& layer, int threads, int passes)
     : bounds{0, layer.batch.size()},
-      pack(layer.batch.tokens() >= kTokensToPack),
+      pack(!layer.packed && layer.batch.tokens() >= kTokensToPack),
       chunk_tokens(std::min<int64_t>(segments::kChunkTokens, layer.batch.tokens())),
       block_sequences(std::min<int64_t>(segments::kBlockSequences, layer.batch.size())) {
   const int64_t tokens = layer.batch.tokens();

@@ -4,9 +4,9 @@
 namespace padless::recurrent {
 
 static const CompiledCell kCells[] = {
-    compile_cell<struct Lstm>(),
-    compile_cell<struct Gru>(),
-    compile_cell<struct GruResetBefore>(),
+    compile_cell<struct Lstm>(),           compile_cell<struct Gru>(),
+    compile_cell<struct GruResetBefore>(), compile_cell<struct RnnTanh>(),
+    compile_cell<struct RnnRelu>(),
 };
 
 const CompiledCell& find_cell(std::string_view name) {

@@ -1,7 +1,11 @@
 """The ways to run a torch LSTM or GRU over sequences of different lengths without padless."""
 
+import functools
 import importlib.util
+import logging
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,10 +36,18 @@ def packed(module: nn.Module, rows: Sequence[Tensor], train: bool) -> Call:
 
 def bucketed(module: nn.Module, rows: Sequence[Tensor], train: bool, buckets: int) -> Call:
     """Sort by length and pad each of `buckets` groups. One bucket is plain padding."""
+    groups = [rnn.pad_sequence(group) for group in by_length(rows, buckets)]
+    return step(module, lambda: [module(group)[0] for group in groups], groups, train)
+
+
+def by_length(rows: Sequence[Tensor], buckets: int) -> list[list[Tensor]]:
     rows = sorted(rows, key=len)
     size = -(-len(rows) // buckets)
-    groups = [rnn.pad_sequence(rows[i : i + size]) for i in range(0, len(rows), size)]
-    return step(module, lambda: [module(group)[0] for group in groups], groups, train)
+    return [rows[i : i + size] for i in range(0, len(rows), size)]
+
+
+def has_onnx_runtime() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
 
 
 def add_onnx_runtime(
@@ -44,16 +56,22 @@ def add_onnx_runtime(
     """Enter ONNX Runtime in a float32 race on the CPU. Returns a note if it is not installed."""
     if not feed["x"].is_cpu or feed["x"].dtype != torch.float32:
         return {}
-    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")):
+    if not has_onnx_runtime():
         return {"ONNX Runtime": "skipped: not installed"}
-    calls["ONNX Runtime"] = _onnx_runtime(module, feed)
+    calls["ONNX Runtime"] = onnx_runtime(module, feed)(feed)
     return {}
 
 
-def _onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any]]:
-    """One layer as ONNX's own operator. `feed` holds some of x, lengths, h0 and c0."""
+def onnx_runtime(
+    module: Any, feed: dict[str, Tensor], int8: bool = False
+) -> Callable[[dict[str, Tensor]], Callable[[], list[Any]]]:
+    """One layer as ONNX's own operator. `feed` holds some of x, lengths, h0 and c0.
+
+    Returns:
+        A function from a feed of those inputs, at any batch size and length, to a call on it.
+    """
     import onnxruntime
-    from onnx import helper, numpy_helper
+    from onnx import TensorProto, helper, numpy_helper
 
     lstm = module.mode == "LSTM"
     order = [0, 3, 1, 2] if lstm else [1, 0, 2]  # ONNX has i, o, f, c and z, r, n
@@ -67,7 +85,7 @@ def _onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any
         "r": reordered("weight_hh_l0"),
         "b": reordered("bias_ih_l0", "bias_hh_l0"),
     }
-    arrays = {name: tensor.detach().numpy() for name, tensor in feed.items()}
+    arrays = _arrays(feed)
     optional = ["lengths", "h0", "c0"] if lstm else ["lengths", "h0"]
     outputs = ["y", "h", "c"] if lstm else ["y", "h"]
     options: dict[str, Any] = {} if lstm else {"linear_before_reset": 1}
@@ -82,10 +100,12 @@ def _onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any
         [node],
         "peer",
         [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(a.dtype), [None] * a.ndim
+            )
             for name, a in arrays.items()
         ],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
@@ -93,5 +113,24 @@ def _onnx_runtime(module: Any, feed: dict[str, Tensor]) -> Callable[[], list[Any
     settings.intra_op_num_threads = torch.get_num_threads()
     # Its threads would otherwise go on spinning while the next contender is timed.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    return lambda: session.run(outputs, arrays)
+    serialized = _quantized(model) if int8 else model.SerializeToString()
+    session = onnxruntime.InferenceSession(serialized, settings)
+    return lambda given: functools.partial(session.run, outputs, _arrays(given))
+
+
+def _arrays(feed: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.detach().numpy() for name, tensor in feed.items()}
+
+
+def _quantized(model: Any) -> bytes:
+    """With 7-bit weights: with 8, ONNX Runtime's products saturate on a CPU without VNNI."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, disabled = Path(folder, "int8.onnx"), logging.root.manager.disable
+        logging.disable(logging.WARNING)  # its advice to preprocess a graph of one node
+        try:
+            quantize_dynamic(model, path, weight_type=QuantType.QInt8, reduce_range=True)
+        finally:
+            logging.disable(disabled)
+        return path.read_bytes()

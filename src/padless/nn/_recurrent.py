@@ -26,6 +26,7 @@ from padless.ops.recurrent import (
     KEEP_NOTHING,
     KEEP_STATES,
     Layer,
+    Result,
     choose_shortcut,
     run_stack,
     scan_is_faster,
@@ -142,7 +143,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         self, cell: str, input: Any, hx: Any, lengths: Integers | None, resets: Any, keep: int
     ) -> tuple[Any, Tensor, Any, Any]:
         """The output, the final h and c, and the last layer's cells if `keep` asks for them."""
-        op, directions = self._public_name, 2 if self.bidirectional else 1
+        op = self._public_name
         x, index, layout, batch = read_input(op, input, lengths, self.batch_first)
         check_input(op, x, self.input_size)
         if resets is not None:
@@ -155,12 +156,10 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             if order is not None:
                 h0, c0 = (None if s is None else s.index_select(1, order) for s in (h0, c0))
 
-        projected, suffixes = self.proj_size > 0, _suffixes(self.num_layers, directions)
-        weights, *deeper = [[self._weights(name, projected) for name in each] for each in suffixes]
         layer = Layer(
             cell,
             x,
-            weights,
+            [],
             layout,
             batch,
             self.hidden_size,
@@ -173,13 +172,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             proj_size=self.proj_size,
             keep=keep,
         )
-        inputs = self.input_size
-        for of_layer, names in zip([weights, *deeper], suffixes, strict=True):
-            for each, suffix in zip(of_layer, names, strict=True):
-                self._check_weights(op, layer, each, suffix, inputs)
-            inputs = directions * (self.proj_size or self.hidden_size)
-        dropouts = (self.dropout, self.recurrent_dropout) if self.training else (0.0, 0.0)
-        output, h, c, cells, _ = run_stack(layer, deeper, *dropouts)
+        output, h, c, cells, _ = self._run_stack(layer)
 
         if unbatched:
             h, c = h.squeeze(1), None if c is None else c.squeeze(1)
@@ -187,6 +180,20 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             rank = input.unsorted_indices
             h, c = h.index_select(1, rank), None if c is None else c.index_select(1, rank)
         return like_input(input, output), h, c, None if cells is None else like_input(input, cells)
+
+    def _run_stack(self, layer: Layer) -> Result:
+        """`layer` is the first, with its input checked and an empty list for its weights."""
+        op, directions = self._public_name, 2 if self.bidirectional else 1
+        projected, suffixes = self.proj_size > 0, layer_suffixes(self.num_layers, directions)
+        weights, *deeper = [[self._weights(name, projected) for name in each] for each in suffixes]
+        layer.weights.extend(weights)
+        inputs = self.input_size
+        for of_layer, names in zip([weights, *deeper], suffixes, strict=True):
+            for each, suffix in zip(of_layer, names, strict=True):
+                self._check_weights(op, layer, each, suffix, inputs)
+            inputs = directions * (self.proj_size or self.hidden_size)
+        dropouts = (self.dropout, self.recurrent_dropout) if self.training else (0.0, 0.0)
+        return run_stack(layer, deeper, *dropouts)
 
     def _with_one_state(
         self, cell: str, theirs: Any, input: Any, hx: Any, lengths: Integers | None, resets: Any
@@ -258,7 +265,7 @@ class LSTM(_Recurrent):
         self.cell_clip = cell_clip
         self.forget_bias = forget_bias
         self.recurrent_dropout = recurrent_dropout
-        for each in _suffixes(num_layers if peephole else 0, 2 if bidirectional else 1):
+        for each in layer_suffixes(num_layers if peephole else 0, 2 if bidirectional else 1):
             for suffix in each:
                 self._add_peephole(suffix, self.weight_hh_l0)  # type: ignore[arg-type]
 
@@ -395,7 +402,7 @@ class RNN(_Recurrent):
         return self._with_one_state(self.mode.lower(), nn.RNN, input, hx, lengths, resets)
 
 
-def _suffixes(layers: int, directions: int) -> list[list[str]]:
+def layer_suffixes(layers: int, directions: int) -> list[list[str]]:
     """How the names of each layer's weights end, in each direction."""
     return [[f"_l{depth}", f"_l{depth}_reverse"][:directions] for depth in range(layers)]
 
@@ -405,7 +412,7 @@ def _shapes(
     cell: str, inputs: int, hidden: int, proj_size: int, layers: int, directions: int
 ) -> list[tuple[str, tuple[int, ...]]]:
     found = []
-    for suffixes in _suffixes(layers, directions):
+    for suffixes in layer_suffixes(layers, directions):
         for suffix in suffixes:
             found += weight_shapes(cell, suffix, inputs, hidden, proj_size)
         inputs = directions * (proj_size or hidden)
@@ -414,5 +421,5 @@ def _shapes(
 
 @functools.cache
 def _readers(layers: int, directions: int, bias: bool, peephole: bool) -> list[list[Any]]:
-    suffixes = _suffixes(layers, directions)
+    suffixes = layer_suffixes(layers, directions)
     return [[weight_reader(suffix, bias, peephole) for suffix in each] for each in suffixes]

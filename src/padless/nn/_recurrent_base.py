@@ -42,6 +42,11 @@ class RecurrentModule(Module):
         changed = [n for n in _OPTIONS if getattr(self, n) != getattr(RecurrentModule, n)]
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in changed)
 
+    def _frozen(self, dtype: torch.dtype | None) -> nn.Module:
+        from padless.nn._frozen_recurrent import freeze_layer  # whose classes derive from this
+
+        return freeze_layer(self, dtype)
+
     def _has_options(self) -> bool:
         options = self.peephole or self.cell_clip or self.forget_bias or self.recurrent_dropout
         return bool(options) or not self.reset_after
@@ -61,7 +66,7 @@ class RecurrentModule(Module):
         """They are looked up on each call, as weight norm and parametrizations replace them."""
         own, names = (
             _torch.own_parameters(self),
-            _names(suffix, self.bias, projected, self.peephole),
+            weight_names(suffix, self.bias, projected, self.peephole),
         )
         return Weights(*[n and (own[n] if n in own else getattr(self, n)) for n in names])
 
@@ -84,12 +89,12 @@ def weight_shapes(
     cell: str, suffix: str, inputs: int, hidden: int, proj_size: int
 ) -> list[tuple[str, tuple[int, ...]]]:
     """The name and shape of each parameter that one direction of a layer may have."""
-    names = _names(suffix, True, bool(proj_size), False)
+    names = weight_names(suffix, True, bool(proj_size), False)
     pairs = zip(names, _shapes(cell, inputs, hidden, proj_size), strict=True)
     return [(name, shape) for name, shape in pairs if name]
 
 
-def _names(suffix: str, bias: bool, projected: bool, peephole: bool) -> list[Any]:
+def weight_names(suffix: str, bias: bool, projected: bool, peephole: bool) -> list[Any]:
     """For each field of `Weights`, its parameter's name, or None."""
     present = Weights(True, True, bias, bias, projected, peephole)  # type: ignore[arg-type]
     return [f"{name}{suffix}" if has else None for name, has in zip(_NAMES, present, strict=True)]
@@ -98,7 +103,7 @@ def _names(suffix: str, bias: bool, projected: bool, peephole: bool) -> list[Any
 @functools.cache
 def weight_reader(suffix: str, bias: bool, peephole: bool) -> Callable[[Any], Weights]:
     """`_weights` for `serve`, from a module's own parameters. A computed one is a KeyError."""
-    names = _names(suffix, bias, False, peephole)
+    names = weight_names(suffix, bias, False, peephole)
     if peephole:
         return lambda own: Weights(*[name and own[name] for name in names])
     read = operator.itemgetter(*filter(None, names))
