@@ -1,5 +1,6 @@
 """Long runs, long sequences, and the limits of docs/limits.md."""
 
+import gc
 import random
 import resource
 import sys
@@ -7,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from every_op import OPS, WIDTH, make_batch, make_model, results
 from support import assert_near
 
 import padless
 from padless import Ragged, nn
+from padless.bench._memory import _peak_bytes
+from padless.distributed import Cluster
 
 STATM = Path("/proc/self/statm")
 reads_memory = pytest.mark.skipif(not STATM.exists(), reason="needs /proc")
@@ -41,6 +45,76 @@ def test_memory_is_flat_over_10000_steps_of_changing_shapes():
     (megabytes, objects), (later_megabytes, later_objects) = train(2000), train(8000)
     assert later_megabytes - megabytes < 16
     assert later_objects - objects < 2000  # one object a step would be 8,000
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_no_op_leaves_objects_behind_as_shapes_change(name):
+    torch.set_num_threads(1)
+    model, rng = make_model(name), random.Random(0)
+
+    def train(steps):
+        for _ in range(steps):
+            results(model, make_batch([rng.randrange(30) for _ in range(rng.randrange(1, 9))]))
+        gc.collect()
+        sys._clear_type_cache()  # it holds on to names
+        return sys.getallocatedblocks()
+
+    objects = train(20)
+    assert train(60) - objects < 60
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_ten_times_the_rows_give_ten_times_the_results(name):
+    model, x = make_model(name), make_batch([1, 0, 90, 7, 33, 250] * 4)
+    y, of_x, *of_weights = results(model, x)
+    expected = [torch.cat([y] * 10), torch.cat([of_x] * 10), *(10 * each for each in of_weights)]
+    for actual, tenfold in zip(results(model, torch.cat([x] * 10)), expected, strict=True):
+        assert_near(actual, tenfold)
+
+
+@reads_memory
+@pytest.mark.parametrize("name", OPS)
+def test_memory_follows_the_items_however_they_are_shared_out(name):
+    # Padded, this batch takes 2.3 GB, and the long row's scores of attention 290 MB.
+    model, x = make_model(name), make_batch([6000] + [1] * 6000)
+    results(model, x[-2:])
+    assert _peak_bytes(lambda: lambda: results(model, x), x.device) < 100 * x.values.nbytes
+
+
+def test_a_log_of_ten_times_the_users_is_grouped_and_batched_alike():
+    users, times = torch.randint(2000, (30_000,)), torch.randint(10**9, (30_000,))
+    small = padless.group({"user": users, "time": times}, "user", "time")["time"]
+    more = {"user": (users[:, None] + 2000 * torch.arange(10)).flatten()}
+    large = padless.group(more | {"time": times.repeat_interleave(10)}, "user", "time")["time"]
+    assert torch.equal(large, torch.cat([small] * 10))
+    batches = list(padless.TokenBatchSampler(large.lengths, 1000))
+    assert sorted(row for rows in batches for row in rows) == list(range(len(large)))
+    assert 300 <= len(batches) <= 306
+
+
+def test_ftrl_on_ten_times_the_rows_moves_each_alike():
+    def stepped(copies):
+        table = torch.nn.Parameter(start.repeat(copies, 1))
+        optimizer = padless.optim.Ftrl([table], 0.1, l1_regularization_strength=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            every = ids + 5000 * torch.arange(copies)[:, None]
+            padless.embedding(every, table, sparse=True).square().sum().backward()
+            optimizer.step()
+        return table.detach()
+
+    start, ids = torch.randn(5000, WIDTH), torch.randint(5000, (8000,))
+    assert_near(stepped(10), stepped(1).repeat(10, 1))
+
+
+def test_a_batch_of_ten_times_a_tables_capacity_leaves_it_full():
+    cluster, ids = Cluster.local(2), torch.arange(50_000) * 2**20
+    layer = cluster.embedding("a", 4, admit_after=2, ttl=5, capacity=5000)
+    for _ in range(2):
+        layer(ids).sum().backward()
+        cluster.step()
+    counts = layer.table.counts()
+    assert (counts.rows, counts.admissions, counts.evictions) == (5000, 50_000, 45_000)
 
 
 @reads_memory

@@ -101,15 +101,16 @@ def record(
     recorder = _Recorder(inputs[0])
     states, outputs = recorder.run(step, initial, inputs, dims)
     if (found := _remembered.get(key := (source, states, outputs))) is None:
-        again = _Recorder(inputs[0])
-        same = again.run(step, initial, inputs, dims) == (states, outputs)
+        # Another thread may have replaced what was remembered, so the graphs are compared as text.
+        found, again = _describe_graph(states, outputs), _Recorder(inputs[0])
+        same = _describe_graph(*again.run(step, initial, inputs, dims)) == found
         if not same or repr(again.numbers) != repr(recorder.numbers):
             raise ValueError(
                 "scan: step did something else when it was called again. It is not called once "
                 "for each time step, so it cannot count them or draw from Python's generators. "
                 "Carry a counter in the state, and draw with torch.rand_like or dropout."
             )
-        found = _remembered[key] = _describe_graph(states, outputs)
+        _remembered[key] = found
     return Recording(found[0], found[1], recorder.parameters, recorder.numbers)
 
 
