@@ -1,29 +1,39 @@
 PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
+WORKERS ?= 2
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) $(INSTALL_FLAGS)
+# An idle OpenMP thread would spin, and take a core from another worker.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --quiet
+SPREAD := --numprocesses $(WORKERS) --dist worksteal
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
+# Without bytecode, each of the tests' many processes would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-integration test-torch test-triton test-sanitized test-install lint docs bench
+.PHONY: build-sanitized
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest --quiet --numprocesses 2 -m "not integration" $(ARGS)
+	$(PYTEST) $(SPREAD) -m "not integration" $(ARGS)
 
 # The slow tests: under other libraries, through Inductor, or in several processes.
 test-integration: .venv/integration.installed
-	$(BIN)/python -m pytest --quiet --numprocesses 2 -m integration $(ARGS)
+	$(PYTEST) $(SPREAD) -m integration $(ARGS)
 
 # The tests of the ops, layers and optimizers, on the back end that serves other devices.
 test-torch: .venv/test.installed
-	PADLESS_BACKEND=torch $(BIN)/python -m pytest --quiet --numprocesses 2 -m "not integration" \
+	PADLESS_BACKEND=torch $(PYTEST) $(SPREAD) -m "not integration" \
 		tests/ops tests/nn tests/optim tests/ragged/test_along_rows.py $(ARGS)
 
-# The tests that take a back end, on the GPU kernels, through Triton's interpreter.
+# The tests that take a back end, on the GPU kernels, through Triton's interpreter. Attention and
+# scan would only repeat test-torch.
 test-triton: .venv/test.installed
-	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(BIN)/python -m pytest --quiet --numprocesses 2 \
+	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(PYTEST) $(SPREAD) \
+		--ignore tests/ops/test_attention.py --ignore-glob 'tests/ops/test_scan*.py' \
 		-k triton tests/ops tests/gpu tests/optim \
 		tests/nn/test_embedding_layers.py tests/nn/test_recurrent_cases.py $(ARGS)
 
@@ -40,15 +50,16 @@ SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_emb
 	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
 	tests/ops/test_linear_cross_entropy.py tests/ops/test_linear_topk.py \
 	tests/ragged/test_along_rows.py tests/columns/test_recordings.py tests/distributed/test_tables.py
-test-sanitized: .venv/test.installed
+test-sanitized: .venv/test.installed build-sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
+		PADLESS_BACKEND=$(BUILD) $(PYTEST) -p sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
+
+build-sanitized: .venv/tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja --log-level WARNING \
 		-DCMAKE_BUILD_TYPE=None -DPADLESS_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/sanitized --target $(BUILD)
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
-		PADLESS_BACKEND=$(BUILD) $(BIN)/python -m pytest -p sanitized --quiet --capture=sys \
-		$(SANITIZED_TESTS) $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check
@@ -64,10 +75,10 @@ bench: .venv/bench.installed
 
 .venv/tools: $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(PIP) torch cmake ninja nanobind scikit-build-core
+	$(PIP) cmake ninja nanobind scikit-build-core
 	touch $@
 
-# An editable install with one extra. It builds in build/, so only what changed is compiled again.
+# An editable install with some extras. It builds in build/, so only what changed is compiled again.
 .venv/%.installed: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[$*]"
 	touch $@

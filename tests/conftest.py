@@ -1,4 +1,7 @@
+import functools
+import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -26,11 +29,30 @@ if INTERPRETED:
     interpreter.speed_up()
 
 
+# Imports and tracing make millions of lasting objects, which the collector would keep walking.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()
+
+
+@functools.cache
+def keep_onnx_registry():
+    """torch builds the same table of ONNX functions for each export, in over a second."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("large") and INTERPRETED:
         pytest.skip("too slow for Triton's interpreter")
+    if item.get_closest_marker("integration") and "onnx" in sys.modules:
+        keep_onnx_registry()
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
@@ -64,7 +86,8 @@ def poisoned(allocate):
 @pytest.fixture(autouse=True)
 def isolated():
     """Every test starts from the same seed, and leaves no thread count or late error behind."""
-    torch.manual_seed(0)
+    # With no GPU, torch.manual_seed spends milliseconds on a traceback for each kind of device.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

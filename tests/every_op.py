@@ -20,7 +20,7 @@ class Model(nn.Module):
 
 
 def classes_of(x):
-    return x.with_values((x.values.detach()[:, 0].abs() * 1000).long() % CLASSES)
+    return x.with_values((x.values.detach()[:, 0].float().abs() * 1000).long() % CLASSES)
 
 
 def attention(linear, x):
