@@ -31,6 +31,7 @@ class Phase(NamedTuple):
     # For tasks that time the device or fill it. They run in parallel first, only to compile.
     alone: bool = False
     sanitized: bool = False
+    backend: str = "triton"  # PADLESS_BACKEND; with none, padless chooses as it does for users
 
 
 class Step(NamedTuple):
@@ -41,7 +42,7 @@ class Step(NamedTuple):
 
 ALONE = "waits or competing or two_billion or extra_memory"
 DEVICE_TESTS = ["pytest", "-m", "gpu", "tests", "-k"]
-OP_TESTS = [f"tests/{name}" for name in ("ops", "gpu", "optim", "nn", "compat")]
+OP_TESTS = ["pytest", "-m", "not gpu and not integration", "tests", "-k"]
 SANITIZED = "(bfloat16 and each_shape) or (bad and not graph) or fault or same_as_on_the_cpu"
 STEPS = {
     "smoke": Step(120, "every kernel once, against the reference", [Phase(["smoke"])]),
@@ -53,10 +54,14 @@ STEPS = {
         [Phase([*DEVICE_TESTS, f"not ({ALONE})"]), Phase([*DEVICE_TESTS, ALONE], alone=True)],
     ),
     "bench": Step(210, "the other benchmarks", [Phase(["bench"], alone=True)]),
-    "ops": Step(
-        330,
-        "the tests that every back end takes",
-        [Phase(["pytest", "-m", "not gpu and not integration", "-k", "triton", *OP_TESTS])],
+    "models": Step(
+        150,
+        "whole models, and the ops that have no Triton kernel",
+        [Phase(["models"], alone=True, backend="")],
+    ),
+    "ops": Step(330, "the tests that every back end takes", [Phase([*OP_TESTS, "triton"])]),
+    "torch": Step(
+        120, "the same, on the torch back end", [Phase([*OP_TESTS, "torch"], backend="torch")]
     ),
     "sanitize": Step(
         180,
@@ -127,6 +132,7 @@ class StepRun:
             with subprocess.Popen(
                 limited,
                 cwd=ROOT,
+                env=os.environ | {"PADLESS_BACKEND": phase.backend},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -231,7 +237,7 @@ def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     # The GPU kernels are Python, so they run from the source tree.
     paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    os.environ.update(PYTHONPATH=os.pathsep.join(paths), PADLESS_BACKEND="triton")
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ.update(TRITON_INTERPRET=str(int(options.rehearse)), OMP_NUM_THREADS="1")
 
     device = "'the interpreter'" if options.rehearse else "torch.cuda.get_device_name()"

@@ -148,6 +148,12 @@ def bench() -> None:
         report_means(suite, "float32")
 
 
+def models() -> None:
+    for suite in ("gru4rec", "sasrec", "attention", "linear_cross_entropy", "linear_topk"):
+        benchmark(suite, "float32")
+        report_means(suite, "float32")
+
+
 class Plugin:
     """Has pytest run each test as a task."""
 
@@ -205,5 +211,5 @@ def pytest() -> None:
 if __name__ == "__main__":
     faulthandler.enable(2)
     triton.knobs.compilation.listener = on_compile
-    {kind.__name__: kind for kind in (smoke, build, recurrent, bench, pytest)}[KIND]()
+    {kind.__name__: kind for kind in (smoke, build, recurrent, bench, models, pytest)}[KIND]()
     say("finished")

@@ -22,7 +22,8 @@ def backends_at_hand():
     gpu = torch.cuda.is_available() and not INTERPRETED
     forced = os.environ.get("PADLESS_BACKEND")
     names = [forced] if forced else [*_native.builds(), *(["triton"] if gpu else [])]
-    return [Backend(name, "cuda" if name == "triton" and gpu else "cpu") for name in names]
+    on_gpu = ("triton", "torch") if gpu else ()
+    return [Backend(name, "cuda" if name in on_gpu else "cpu") for name in names]
 
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -32,7 +33,7 @@ KERNELS = [backend for backend in BACKENDS if backend.name not in ("torch", "ref
 # Runs a test that takes `backend` on the torch back end as well.
 also_on_torch = pytest.mark.parametrize(
     "backend",
-    dict.fromkeys([*BACKENDS, Backend("torch", "cpu")]),
+    ({"torch": Backend("torch", "cpu")} | {each.name: each for each in BACKENDS}).values(),
     ids=lambda backend: backend.name,
     indirect=True,
 )
