@@ -20,6 +20,8 @@ from padless.ops.segments import coordinates, lengths_of, running_sum, scatter_i
 _MOST_SCORES = 2**24
 # Lengths within a group differ by at most this factor, or are all below the least.
 _LENGTH_RATIO, _LEAST_LENGTH = 1.5, 16
+# The scores that an accelerator works out while the host launches one more group.
+_GROUP_SCORES = 2**25
 
 
 class _Group(NamedTuple):
@@ -99,7 +101,8 @@ def _is_dot_product(call: Call) -> bool:
 def _groups(call: Call) -> Iterator[_Group]:
     pieces, most = _pieces(call)
     sizes = torch.stack([pieces[1] - pieces[0], pieces[3] - pieces[2]]).clamp(min=_LEAST_LENGTH)
-    classes = (sizes.log() / torch.tensor(_LENGTH_RATIO).log()).long()
+    least = 1 if call.q.is_cpu else (_GROUP_SCORES / call.q.shape[1] / max(len(sizes.T), 1)) ** 0.5
+    classes = (sizes.clamp(min=least).log() / torch.tensor(_LENGTH_RATIO).log()).long()
     kinds = classes[0] * 256 + classes[1]
     for kind in kinds.unique():
         alike = kinds == kind
