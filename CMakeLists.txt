@@ -29,7 +29,7 @@ set(row_sums_options -falign-functions=64)
 if(NOT PADLESS_SANITIZE)
   list(APPEND row_sums_options -O2 -ftree-vectorize)
 endif()
-set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/groups.cpp
+set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/groups.cpp csrc/tables/int8_lookup.cpp
                             PROPERTIES COMPILE_OPTIONS "${row_sums_options}")
 
 # Each instruction set gets an extension module of its own. Nothing is linked across them, so

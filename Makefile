@@ -48,7 +48,7 @@ SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_emb
 	tests/ops/test_attention.py::test_threads_share_a_long_row_and_results_repeat \
 	tests/nn/test_attention_layers.py::test_short_inference_is_one_call_with_the_same_result \
 	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
-	tests/ops/test_linear_cross_entropy.py tests/ops/test_linear_topk.py \
+	tests/ops/test_linear_cross_entropy.py tests/ops/test_linear_topk.py tests/ops/test_int8_tables.py \
 	tests/ragged/test_along_rows.py tests/columns/test_recordings.py tests/distributed/test_tables.py
 test-sanitized: .venv/test.installed build-sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

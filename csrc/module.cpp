@@ -13,6 +13,7 @@ void bind_linear_topk(nb::module_& m);
 void bind_peak(nb::module_& m);
 void bind_recurrent(nb::module_& m);
 void bind_lookup(nb::module_& m);
+void bind_int8_lookup(nb::module_& m);
 void bind_row_gradients(nb::module_& m);
 void bind_update(nb::module_& m);
 void bind_scan(nb::module_& m);
@@ -63,6 +64,7 @@ PADLESS_MODULE(PADLESS_BUILD, m) {
   bind_peak(m);
   bind_recurrent(m);
   bind_lookup(m);
+  bind_int8_lookup(m);
   bind_row_gradients(m);
   bind_update(m);
   bind_scan(m);

@@ -1,6 +1,7 @@
 // The vector operations of a search.
 #pragma once
 
+#include <bit>
 #include <utility>
 
 #include "core/gemm.h"
@@ -19,6 +20,21 @@ PADLESS_INLINE uint32_t not_at_most(Floats a, Floats b) {
 #else
   return sum_lanes(~(Words)(a <= b) & Words{1, 2, 4, 8});
 #endif
+}
+
+// A row of a tile, the first of a vector of queries, and a bit for each lane that passed.
+constexpr uint32_t make_hit(int64_t row, int64_t query, uint32_t passed) {
+  return row << 24 | query << 16 | passed;
+}
+
+// Calls body(row, query) for each of the bits.
+template <class Body>
+PADLESS_INLINE void for_each_hit(const uint32_t* hits, int64_t count, Body body) {
+  for (int64_t h = 0; h < count; ++h) {
+    for (uint32_t passed = hits[h] & 0xffff; passed; passed &= passed - 1) {
+      body(hits[h] >> 24, (hits[h] >> 16 & 0xff) + std::countr_zero(passed));
+    }
+  }
 }
 
 // Lane i is the sum of lanes i and i ^ Bit: those of b if i has the bit, and otherwise those of a.

@@ -11,10 +11,14 @@
 //
 // Every score of a call is summed in the same order, so equal rows tie exactly, and the result does
 // not depend on the thread count.
+//
+// An int8 table is multiplied in integers only to bound each score from above (int8_filter.h). What
+// passes is scored with the float32 query, so the result is that of the dequantized table.
 #include <vector>
 
 #include "core/any_floats.h"
 #include "core/arena.h"
+#include "linear_topk/int8_filter.h"
 #include "linear_topk/lanes.h"
 #include "linear_topk/selection.h"
 #include "segments/offsets.h"
@@ -39,12 +43,13 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 struct Problem {
   int64_t queries, width, rows, k;  // Q, D, V
   AnyFloats x, weight, bias, scores;
+  Int8Table table;  // if there is no `weight`
   int64_t* ids;
   const int64_t *excluded, *offsets;
 };
 
 struct Plan {
-  Plan(const Problem& p, int threads) : few(p.queries <= kFewQueries) {
+  Plan(const Problem& p, int threads) : few(p.queries <= (p.weight ? kFewQueries : 1)) {
     const double work = double(p.rows) * row_cost(p.width) * ceil_div(p.queries, kFewQueries);
     threads = std::clamp<double>(work / 131072, 1, threads);
     for (teams = threads; teams > 1; --teams) {
@@ -71,10 +76,12 @@ class Search {
   Search(const Problem& p, const Plan& plan, Arena& arena, Key* keys)
       : p_(p),
         plan_(plan),
-        x_(arena.take(kWidth, p.width)),
-        x_transposed_(arena.take(plan.few ? 0 : packed_size(p.width, plan.block))),
+        x_(arena.take(p.weight ? kWidth : plan.block, p.width)),
+        x_transposed_(arena.take(plan.few || !p.weight ? 0 : packed_size(p.width, plan.block))),
+        filter_(arena, p.weight || plan.few ? 0 : p.width, plan.block, plan.tile),
         rows_(arena.take(plan.tile, p.width)),
         bias_(arena.take(plan.tile)),
+        scales_(arena.take(plan.tile)),
         scores_(arena.take(plan.tile, plan.block)),
         thresholds_(arena.take(plan.block)),
         hits_(reinterpret_cast<uint32_t*>(arena.take(plan.tile * ceil_div(plan.block, kWidth)))),
@@ -90,14 +97,19 @@ class Search {
     }
     for (int64_t q = 0; q < count; q += kWidth) {
       const int64_t n = std::min<int64_t>(kWidth, count - q);
-      for (int64_t i = 0; i < n; ++i) p_.x.read((first + q + i) * width, width, x_[i]);
-      if (!plan_.few) pack_transposed(x_, n, width, x_transposed_, q);
+      const Matrix<float> x = x_.from(p_.weight ? 0 : q, 0);
+      for (int64_t i = 0; i < n; ++i) p_.x.read((first + q + i) * width, width, x[i]);
+      if (!plan_.few && p_.weight) pack_transposed(x, n, width, x_transposed_, q);
     }
+    if (!plan_.few && !p_.weight) filter_.set_queries(x_, count);
     std::fill_n(bias_, plan_.tile, 0);
+    std::fill_n(scales_, plan_.tile, 1);
     for (int64_t id = begin; id < end; id += plan_.tile) {
       const int64_t n = std::min(plan_.tile, end - id);
       if (p_.bias) p_.bias.read(id, n, bias_);
-      if (!plan_.few) {
+      if (!p_.weight) {
+        search_int8(count, id, n);
+      } else if (!plan_.few) {
         search_by_product(count, id, n, std::min(plan_.tile, end - id - n));
       } else if (n % kWidth) {
         search_by_dots(count, id, n, rows(id, n, round_up(n, kWidth)));
@@ -111,10 +123,13 @@ class Search {
   }
 
  private:
-  // The rows [id, id + n) as float32, and then zeros up to `padded` rows.
+  // The rows or codes [id, id + n) as float32, and then zeros up to `padded` rows.
   Matrix<const float> rows(int64_t id, int64_t n, int64_t padded) {
     if (p_.weight.floats() && n == padded) return {p_.weight.floats() + id * p_.width, p_.width};
-    for (int64_t r = 0; r < n; ++r) p_.weight.read((id + r) * p_.width, p_.width, rows_[r]);
+    for (int64_t r = 0; r < n; ++r) {
+      p_.weight ? p_.weight.read((id + r) * p_.width, p_.width, rows_[r])
+                : copy_row(rows_[r], p_.table.codes[id + r], p_.width);
+    }
     for (int64_t r = n; r < padded; ++r) fill_row(rows_[r], 0, p_.width);
     return rows_;
   }
@@ -127,7 +142,8 @@ class Search {
       const uint32_t real = (1u << std::min<int64_t>(kWidth, n - r)) - 1;
       uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[r + kWidth]) + kBytesAhead;
       for (int64_t q = 0; q < count; ++q, ahead = 0) {
-        const Floats scores = dot_products(x_[q], rows.from(r, 0), width, ahead) + load(bias_ + r);
+        const Floats products = dot_products(x_[q], rows.from(r, 0), width, ahead);
+        const Floats scores = products * load(scales_ + r) + load(bias_ + r);
         uint32_t passed = not_at_most(scores, splat(thresholds_[q])) & real;
         for (; passed; passed &= passed - 1) {
           const int lane = std::countr_zero(passed);
@@ -154,17 +170,24 @@ class Search {
       const uint32_t real = (1u << std::min<int64_t>(kWidth, count - q)) - 1;
       for (int64_t r = 0; r < n; ++r) {
         const uint32_t passed = not_at_most(load(scores[r] + q) + bias[r], threshold) & real;
-        hits[found] = r << 24 | q << 16 | passed;
+        hits[found] = make_hit(r, q, passed);
         found += passed != 0;
       }
     }
-    for (int64_t h = 0; h < found; ++h) {
-      const int64_t r = hits[h] >> 24;
-      for (uint32_t passed = hits[h] & 0xffff; passed; passed &= passed - 1) {
-        const int64_t q = (hits[h] >> 16 & 0xff) + std::countr_zero(passed);
-        offer(q, scores[r][q] + bias[r], id + r);
-      }
-    }
+    for_each_hit(hits, found,
+                 [&](int64_t r, int64_t q) { offer(q, scores[r][q] + bias[r], id + r); });
+  }
+
+  void search_int8(int64_t count, int64_t id, int64_t n) {
+    const Matrix<const Code> codes = p_.table.codes.from(id, 0);
+    for (int64_t r = 0; r < n; ++r) scales_[r] = p_.table.scale(id + r);
+    if (plan_.few && n % kWidth) return search_by_dots(1, id, n, rows(id, n, round_up(n, kWidth)));
+    if (plan_.few) return search_by_dots(1, id, n, codes);
+    const int64_t found = filter_.run({codes, n, scales_, bias_}, thresholds_, hits_);
+    for_each_hit(hits_, found, [&](int64_t r, int64_t q) {
+      if (r >= n || q >= count) return;
+      offer(q, dot(x_[q], codes[r], p_.width) * scales_[r] + bias_[r], id + r);
+    });
   }
 
   // Ids come in ascending order, so a score that only equals the threshold has lost the tie.
@@ -177,8 +200,9 @@ class Search {
   const Plan& plan_;
   Matrix<float> x_;
   float* x_transposed_;
+  Int8Filter filter_;
   Matrix<float> rows_;
-  float* bias_;
+  float *bias_, *scales_;
   Matrix<float> scores_;
   float* thresholds_;  // NaN lets every score pass
   uint32_t* hits_;
@@ -263,9 +287,9 @@ void run(const Problem& p, int threads) {
 
 // This mirrors the NamedTuple in ops/linear_topk/_call.py.
 struct Call {
-  Array x, weight, bias, excluded, offsets;
+  Array x, weight, bias, excluded, offsets, scales;
   int64_t k;
-  PADLESS_FIELDS(x, weight, bias, excluded, offsets, k)
+  PADLESS_FIELDS(x, weight, bias, excluded, offsets, scales, k)
 };
 
 void check_excluded(const Problem& p, int64_t total) {
@@ -286,11 +310,16 @@ void linear_topk(Call call, Array scores, Array ids, int threads) {
   p.queries = call.x.size(0), p.width = call.x.size(1), p.rows = call.weight.size(0), p.k = call.k;
   const bool wide = call.x.holds<double>() || call.weight.holds<double>() ||
                     call.bias.holds<double>() || scores.holds<double>();
-  if (wide || !scores || p.width == 0 || p.rows == 0 || p.rows >> 32 || p.k < 0) {
+  const bool deep = call.scales && p.width > int8::kMostDepth;
+  if (wide || deep || !scores || p.width == 0 || p.rows == 0 || p.rows >> 32 || p.k < 0) {
     throw std::invalid_argument("linear_topk: the kernel cannot take these arguments.");
   }
   p.x = AnyFloats(call.x, "x", {p.queries, p.width});
-  p.weight = AnyFloats(call.weight, "weight", {p.rows, p.width});
+  if (call.scales) {
+    p.table = Int8Table(call.weight, call.scales, p.rows, p.width);
+  } else {
+    p.weight = AnyFloats(call.weight, "weight", {p.rows, p.width});
+  }
   p.bias = AnyFloats(call.bias, "bias", {p.rows});
   p.scores = AnyFloats(scores, "scores", {p.queries, p.k});
   p.ids = ids.data<int64_t>("ids", {p.queries, p.k});

@@ -4,6 +4,7 @@
 //   argmax     [B, width]   int32: for max and min, the place in its bag of the row that was taken
 #include "tables/lookup.h"
 
+#include "tables/one_lookup.h"
 #include "tables/row_sums.h"
 
 namespace padless {
@@ -196,38 +197,10 @@ void forward(const CallArgs& args, Array out_array, Array argmax_array, int thre
   });
 }
 
-// One lookup whose tensors Python has not looked at, in any of the forms that torch takes: ids [N]
-// with int32 or int64 offsets, [B] or [B + 1], or ids [B, L] with none. `whole`, if it is given,
-// gets the offsets as the op has them.
 void forward_one(Array table, Array ids, Array offsets, Array weights, int mode, int64_t padding,
                  Array out, Array argmax, Array whole, int threads) {
-  const int64_t bags = out.size(0), count = ids.numel(), given = offsets.numel();
-  const bool fits = table.ndim() == 2 && ids.ndim() == (offsets ? 1 : 2) && count < INT32_MAX &&
-                    (offsets ? offsets.ndim() == 1 && uint64_t(given - bags) <= 1 && given
-                             : ids.size(0) == bags) &&
-                    padding < table.size(0) && mode >= 0 && mode < kEach;
-  if (!fits) throw std::invalid_argument("the shapes do not make a lookup.");
-  if (weights &&
-      (mode > kSqrtn || weights.ndim() != ids.ndim() || weights.size(0) != ids.size(0))) {
-    throw std::invalid_argument("the weights do not fit.");
-  }
-  const bool as_given = !whole && given > bags && offsets.holds<int64_t>();
-  std::vector<int64_t> own(as_given || whole ? 0 : bags + 1);
-  int64_t size = bags + 1;
-  if (!as_given) {
-    int64_t* to = whole ? whole.data<int64_t>("whole", {size}) : own.data();
-    to[bags] = count;
-    const int64_t step = offsets ? 1 : ids.size(1), known = offsets ? given : bags;
-    Ids(offsets).visit([&](auto from) {
-      for (int64_t bag = 0; bag < known; ++bag) to[bag] = from[bag] * step;
-    });
-    nb::dlpack::dltensor view;
-    view.data = to, view.ndim = 1, view.dtype = dtype_of<int64_t>(), view.shape = &size;
-    offsets = Array(view, nullptr);
-  }
-  const LookupArgs lookup{0, ids, offsets, weights, mode, padding, -1};
-  forward({"", {table}, {table.size(0)}, {table.size(1)}, {lookup}, 0, false}, out, argmax,
-          threads);
+  const OneLookup one(table, ids, offsets, weights, mode, padding, out.size(0), whole);
+  forward(one.args, out, argmax, threads);
 }
 
 // out[i] is the derivative of grad . (the sum of weights[i] * row i, over the divisor).

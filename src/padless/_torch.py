@@ -260,6 +260,27 @@ def sparse_rows(
     return _new_sparse(1, len(size) - 1, size, indices, values, **kind, is_coalesced=coalesced)
 
 
+# For a subclass of Tensor that has no storage of its own.
+
+make_wrapper = _find("torch", "Tensor._make_wrapper_subclass")
+no_torch_function = _find("torch._C", "_disabled_torch_function_impl", Tensor.__torch_function__)
+to_copy = _find("torch", "ops.aten._to_copy.default")
+embedding_bag_ops = [
+    _find("torch", f"ops.aten.{name}.default")
+    for name in ("_embedding_bag", "_embedding_bag_forward_only")
+]
+
+
+def written(op: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    """The arguments that an op of the dispatcher writes to, with lists taken apart."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    for each in declared:
+        if each.is_write:
+            value = given.get(each.name)
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
 def ragged_dim(nested: Tensor) -> int:
     """The ragged dimension of a jagged tensor, whose size alone is symbolic."""
     found = getattr(nested, "_ragged_idx", None)

@@ -145,7 +145,13 @@ class Op(Generic[P, R]):
                     return self._record(args[0], rest, tensors)
         if tracing() or _torch.observed():
             return self._dispatch(args)
-        return self._function(*args)
+        try:
+            return self._function(*args)
+        except ValueError:
+            # No kernel can read a subclass that wraps other tensors, but it may unwrap itself.
+            if not any(hasattr(each, "__tensor_flatten__") for each in self.flatten(*args)):
+                raise
+        return self._dispatch(args)
 
     def flatten(self, *args: Any) -> list[Any]:
         """The arguments as `registered` takes them."""

@@ -28,6 +28,7 @@ SUITES = [
     "sasrec",
     "linear_cross_entropy",
     "linear_topk",
+    "int8_tables",
     "packing",
     "along_rows",
     "group",

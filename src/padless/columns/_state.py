@@ -18,6 +18,8 @@ Initializer: TypeAlias = Callable[[Tensor], object] | Tensor
 class Scope(nn.Module):
     """What one column, or several that share a `state_name`, have created."""
 
+    _table_names = ("embedding_weights",)  # for `freeze`
+
 
 class State(nn.Module):
     """Holds what columns create, so that it trains, moves and is saved with their layer.

@@ -152,9 +152,9 @@ def _apply_frozen(table: FrozenTable, change: Change) -> None:
         stays = torch.ones_like(table.ids, dtype=torch.bool).index_fill_(0, places[known], False)
         sources = torch.cat([stays.nonzero()[:, 0], places[~removed]])
         new_ids, order = torch.cat([table.ids[stays], ids[~removed]]).sort()
-        table.ids, table.weight = new_ids, table.weight.index_select(0, sources[order])
+        table._keep_rows(new_ids, sources[order])
         places = torch.searchsorted(table.ids, ids)
-    table.weight.index_copy_(0, places[~removed], rows[~removed])
+    table.weight[places[~removed]] = rows[~removed]
 
 
 def _apply_native(weight: Tensor, change: Change) -> None:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from padless.distributed._initializers import initial_rows
 from padless.distributed._spec import Spec
+from padless.ops.embedding import embedding
+from padless.ops.tables import Int8Table, empty_int8_table
 
 
 class FrozenTable(nn.Module):
@@ -23,6 +25,7 @@ class FrozenTable(nn.Module):
 
     ids: Tensor
     weight: Tensor
+    _table_names = ("weight",)  # for `freeze`
 
     def __init__(
         self,
@@ -44,10 +47,21 @@ class FrozenTable(nn.Module):
         if self.ids.shape[0] == 0:
             return self._initial(ids)
         places = self._search(ids)
-        rows, unknown = self.weight.index_select(0, places), self.ids.index_select(0, places) != ids
+        rows, unknown = self._rows(places), self.ids.index_select(0, places) != ids
         if torch.compiler.is_compiling() or not ids.is_cpu:  # no size may depend on the ids
             return torch.where(unknown[:, None], self._initial(ids), rows)
         return rows.index_put_((unknown,), self._initial(ids[unknown]))
+
+    def _rows(self, places: Tensor) -> Tensor:
+        if isinstance(weight := self.weight, Int8Table):
+            return embedding(places, weight)
+        return weight.index_select(0, places)
+
+    def _keep_rows(self, ids: Tensor, places: Tensor) -> None:
+        """Become the table of `ids`, whose rows are those now at `places`."""
+        weight = self.weight
+        kept = weight.take_rows(places) if isinstance(weight, Int8Table) else self._rows(places)
+        self.ids, self.weight = ids, kept
 
     def _search(self, ids: Tensor) -> Tensor:
         """The position of each id in `self.ids`, or some other position if it is not there."""
@@ -85,9 +99,12 @@ class FrozenTable(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         ids, weight = state_dict.get(f"{prefix}ids"), state_dict.get(f"{prefix}weight")
+        if is_int8 := isinstance(self.weight, Int8Table):
+            weight = state_dict.get(f"{prefix}weight_int8", weight)
         if ids is not None and weight is not None and weight.shape == (*ids.shape, self.dim):
+            new = empty_int8_table if is_int8 else torch.empty
             self.ids = self.ids.new_empty(ids.shape)
-            self.weight = self.weight.new_empty(weight.shape)
+            self.weight = new(*weight.shape, dtype=self.weight.dtype, device=self.weight.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

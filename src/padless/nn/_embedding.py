@@ -15,7 +15,10 @@ from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.segments import checked_offsets
 from padless.ops.tables import (
     OTHER_INTEGERS,
+    Int8Table,
     checked_ids,
+    gather_rows,
+    padding_row,
     renormalize_rows,
     try_bags_on_cpu,
     try_embedding,
@@ -144,7 +147,8 @@ def _embed(layer: Embedding, ids: Any, table: Tensor) -> Any:
     if is_odd or _needs_torch(table, ids):
         return functional.embedding(_as_index(ids), table, **_torch_options(layer))
     if layer.max_norm is not None:
-        _renormalize(op, layer, table, ids)
+        table, ids, padding_idx = _renormalize(op, layer, table, ids)
+        options = padding_idx, *options[1:]
     return look_up_each(op, ids, table, *options)
 
 
@@ -165,9 +169,9 @@ def _pool_bags(layer: EmbeddingBag, ids: Any, table: Tensor, offsets: Any, weigh
             f"{op}: offsets must be None unless input is one-dimensional. Pass "
             "per_sample_weights by name."
         )
-    if layer.max_norm is not None:
-        _renormalize(op, layer, table, ids)
     padding_idx, sparse, by_frequency = options
+    if layer.max_norm is not None:
+        table, ids, padding_idx = _renormalize(op, layer, table, ids)
     return look_up_bags(
         op, ids, table, layer.mode, weights, padding_idx, None, sparse, by_frequency
     )
@@ -177,10 +181,23 @@ def _as_ragged(batch: Any) -> Any:
     return Ragged.from_nested(batch) if isinstance(batch, Tensor) and batch.is_nested else batch
 
 
-def _renormalize(op: str, layer: Any, table: Tensor, batch: Ragged | Tensor) -> None:
+def _renormalize(op: str, layer: Any, table: Tensor, batch: Any) -> tuple[Tensor, Any, int | None]:
+    """The table, the ids and the padding row to look up."""
     ids = checked_ids(op, batch.flat_values if isinstance(batch, Ragged) else batch, table)
-    table = check_storage(op, "weight", table).detach()
-    renormalize_rows(op, table, ids, float(layer.max_norm), float(layer.norm_type))
+    limit, order = float(layer.max_norm), float(layer.norm_type)
+    if not getattr(layer, "_is_frozen", False):
+        renormalize_rows(op, check_storage(op, "weight", table).detach(), ids, limit, order)
+        return table, batch, layer.padding_idx
+    # Threads share a frozen table, so its rows are scaled as they are read.
+    padding = padding_row(op, layer.padding_idx, table.shape[0])
+    rows, places, padding = gather_rows(op, table, ids.flatten(), padding)
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    rows, places = (
+        torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows),
+        places.view(ids.shape),
+    )
+    batch = batch.with_flat_values(places) if isinstance(batch, Ragged) else places
+    return rows, batch, None if layer.padding_idx is None else padding
 
 
 def _needs_torch(table: Tensor, *others: Any) -> bool:
@@ -200,7 +217,7 @@ def _needs_torch(table: Tensor, *others: Any) -> bool:
 def _is_subclass(value: object) -> bool:
     """Such as a DTensor, a quantized table or an fx proxy, but not export's fake tensors."""
     kind = type(value)
-    if kind is Tensor or kind is nn.Parameter or not hasattr(kind, "__torch_function__"):
+    if kind in (Tensor, nn.Parameter, Int8Table) or not hasattr(kind, "__torch_function__"):
         return False
     return not torch.compiler.is_exporting() or hasattr(kind, "__tensor_flatten__")
 

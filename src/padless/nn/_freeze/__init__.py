@@ -15,6 +15,7 @@ from torch import nn
 from padless import _torch
 from padless.nn._accelerate import accelerate
 from padless.nn._freeze._copy import bake_weights, copy_of, localize
+from padless.nn._freeze._tables import finish_int8, int8_tables
 
 __all__ = ["freeze"]
 
@@ -39,7 +40,7 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         >>> rows.dtype, rows.requires_grad
         (torch.float32, False)
     """
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):  # type: ignore[attr-defined]
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             f"freeze: model must be a torch.nn.Module that is not TorchScript, got "
             f"{type(model).__name__}."
@@ -48,7 +49,9 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
         raise kind(f"freeze: dtype must be None, torch.float32 or torch.int8, got {dtype!r:.80}.")
     with torch.inference_mode(False), torch.no_grad():
-        frozen = copy_of(model, {})
+        # Tables go straight to int8, and never have a second float copy.
+        tables = int8_tables(model, is_copy=False) if dtype is torch.int8 else []
+        frozen = copy_of(model, {id(weight): table for weight, table in tables})
         localize(frozen)
         frozen.eval()
         bake_weights(frozen)
@@ -57,9 +60,13 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         for parameter in frozen.parameters():
             parameter.requires_grad = False
         frozen = _replace_layers(accelerate(frozen), dtype, "", {})
+        if dtype is torch.int8:
+            finish_int8(frozen)
     for module in frozen.modules():
         module.training = False
         vars(module).update(train=_OnlyFalse(module), requires_grad_=_OnlyFalse(module))
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            vars(module)["_is_frozen"] = True
     return frozen  # type: ignore[return-value]
 
 
@@ -82,7 +89,8 @@ def _replace_layers(
 
 
 def _check_finite(name: str, weight: torch.Tensor) -> None:
-    if not weight.is_meta and not (finite := weight.isfinite()).all():
+    is_float = type(weight) is nn.Parameter and not weight.is_meta  # and not yet an int8 table
+    if is_float and not (finite := weight.isfinite()).all():
         raise ValueError(
             f"freeze: int8 needs finite weights, but {name} holds {weight[~finite][0].item()}."
         )

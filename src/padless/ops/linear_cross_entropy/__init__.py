@@ -21,6 +21,7 @@ from padless._core.route import tracing
 from padless.ops.linear_cross_entropy import _reference
 from padless.ops.linear_cross_entropy._call import OP, LossCall, Reduction
 from padless.ops.linear_cross_entropy._op import fused_loss
+from padless.ops.tables import dequantized
 from padless.ragged import Ragged, register_function, with_same_rows
 
 __all__ = ["linear_cross_entropy"]
@@ -96,7 +97,7 @@ def linear_cross_entropy(
     early = early and items.dtype != torch.float16 and weight.dtype.itemsize >= 4
     call = LossCall(
         items.contiguous(),
-        weight.contiguous(),
+        dequantized(weight).contiguous(),
         ids,
         None if bias is None else bias.contiguous(),
         negatives,

@@ -5,17 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from padless._core.checks import check_integer, check_same_device, differ
 from padless._core.define import BackwardPass, define_op
 from padless._core.dtypes import widened
 from padless._core.projection import as_ids, check_projection, projection_route
-from padless._core.route import kernels
+from padless._core.route import kernels, tracing
+from padless._torch import transformed
 from padless.ops.linear_topk import _onnx, _reference
 from padless.ops.linear_topk._call import OP, TopK, TopKCall
+from padless.ops.linear_topk._int8_copy import Int8Copy, int8_copy_of
+from padless.ops.tables import Int8Table
 from padless.ragged import Ragged
 
-__all__ = ["linear_topk"]
+__all__ = ["Int8Copy", "linear_topk"]
+
+_WIDEST_INT8 = 2**17  # whose sums fit in 32 bits
 
 
 def linear_topk(
@@ -33,7 +39,7 @@ def linear_topk(
 
     Args:
         x: `[..., D]` queries, or a Ragged with a query for each item.
-        weight: `[V, D]`.
+        weight: `[V, D]`. That of a model frozen in int8, or a run of its rows, is scanned in int8.
         k: How many ids to return for each query.
         bias: `[V]`.
         exclude: A row of ids for each query, which it must not return: a user's history, say. They
@@ -61,12 +67,20 @@ def linear_topk(
     queries = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     excluded, offsets = (None, None) if exclude is None else _flat_exclude(exclude, queries)
     bias = None if bias is None else bias.contiguous()
-    call = TopKCall(queries.contiguous(), weight.contiguous(), k, bias, excluded, offsets, dtype)
     plain = projection_route(x, weight) == "reference"
+    weight, scales = _scanned(weight)
+    call = TopKCall(queries.contiguous(), weight, k, bias, excluded, offsets, dtype, scales)
     scores, ids = _reference.linear_topk(call) if plain else _topk(call)
     if x.dim() == 2:
         return scores, ids
     return scores.reshape(*x.shape[:-1], k), ids.reshape(*x.shape[:-1], k)
+
+
+def _scanned(weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    if isinstance(weight, Int8Table):
+        return weight.codes, weight.scales
+    is_real = type(weight) in (Tensor, Parameter) and not (tracing() or transformed())
+    return (is_real and int8_copy_of(weight)) or (weight.contiguous(), None)
 
 
 def _flat_exclude(exclude: Ragged, queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,14 +107,15 @@ def _empty(call: TopKCall) -> TopK:
 
 
 def _backward(given: BackwardPass) -> TopKCall:
-    (x, weight, _, bias, *_), (ids,), (grad, _), wanted, _ = given
-    found: dict[str, Tensor | None] = dict.fromkeys(["x", "weight", "bias"])
+    (x, weight, _, bias, *_, scales), (ids,), (grad, _), wanted, _ = given
+    found: dict[str, Tensor | None] = dict.fromkeys(["x", "weight", "bias", "scales"])
     if grad is None or weight.shape[0] == 0:
         return wanted._replace(**found)
     real, ids = ids >= 0, ids.clamp_min(0)
     grad = torch.where(real, widened(grad), 0)
     if wanted.x:
-        rows = torch.where(real[..., None], weight[ids], 0)
+        rows = weight[ids] if scales is None else weight[ids] * scales[ids]
+        rows = torch.where(real[..., None], rows, 0)
         found["x"] = (grad[..., None] * rows).sum(1)
     if wanted.weight:
         rows = (grad[..., None] * x[:, None]).reshape(ids.numel(), x.shape[1])
@@ -120,5 +135,6 @@ def _backward(given: BackwardPass) -> TopKCall:
 )
 def _topk(call: TopKCall) -> TopK:
     out = _empty(call)
-    kernels(__name__, projection_route(call.x, call.weight)).run(call, out)
+    too_wide = call.scales is not None and call.weight.shape[1] > _WIDEST_INT8
+    kernels(__name__, "torch" if too_wide else projection_route(call.x, call.weight)).run(call, out)
     return out

@@ -16,6 +16,8 @@ class TopKCall(NamedTuple):
         excluded: `[E]` int64 ids.
         offsets: `[Q + 1]`, where each query's excluded ids start.
         dtype: That of the scores.
+        scales: `[V, 1]`, if `weight` is the codes of an int8 table. The rows of these two may lie
+            apart.
     """
 
     x: Tensor
@@ -25,6 +27,7 @@ class TopKCall(NamedTuple):
     excluded: Tensor | None
     offsets: Tensor | None
     dtype: torch.dtype
+    scales: Tensor | None = None
 
 
 class TopK(NamedTuple):

@@ -25,7 +25,10 @@ def linear_topk(call: TopKCall) -> TopK:
 
 def all_scores(call: TopKCall) -> Tensor:
     with without_autocast(call.x):
-        scores = widened(call.x) @ widened(call.weight).T
+        x = widened(call.x)
+        scores = x @ call.weight.to(x.dtype).T
+    if call.scales is not None:
+        scores = scores * call.scales.T
     return scores if call.bias is None else scores + widened(call.bias)
 
 

@@ -26,6 +26,8 @@ def run(call: TopKCall, out: TopK) -> None:
         for start in range(0, rows, step):
             with without_autocast(x):
                 scores = block @ call.weight[start : start + step].to(wide).T
+            if call.scales is not None:
+                scores *= call.scales[start : start + step].T
             if call.bias is not None:
                 scores += call.bias[start : start + step]
             hidden = None

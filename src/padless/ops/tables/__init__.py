@@ -28,6 +28,14 @@ from padless.ops.tables._call import (
 )
 from padless.ops.tables._direct import try_embedding, try_embedding_bag
 from padless.ops.tables._handover import Handover, joined, owners, refuse_second_use
+from padless.ops.tables._int8 import gather_rows
+from padless.ops.tables._int8_table import (
+    Int8Table,
+    dequantized,
+    empty_int8_table,
+    int8_table,
+    quantize_table,
+)
 from padless.ops.tables._lookup import run
 from padless.ops.tables._one import try_bags_on_cpu
 from padless.ops.tables._renormalize import renormalize_rows
@@ -60,6 +68,7 @@ __all__ = [
     "RULES",
     "SQRTN",
     "Handover",
+    "Int8Table",
     "Lookup",
     "LookupCall",
     "Mode",
@@ -72,9 +81,13 @@ __all__ = [
     "check_count",
     "check_ids",
     "checked_ids",
+    "dequantized",
+    "empty_int8_table",
     "flat_weights",
+    "gather_rows",
     "has_update_kernel",
     "initial_state",
+    "int8_table",
     "is_contiguous",
     "joined",
     "kernels_for",
@@ -85,6 +98,7 @@ __all__ = [
     "one_table_call",
     "owners",
     "padding_row",
+    "quantize_table",
     "refuse_second_use",
     "renormalize_rows",
     "result_shape",

@@ -19,8 +19,9 @@ from padless._core.dtypes import FLOAT_DTYPES
 from padless._core.route import eager_cpu_kernels, tracing
 from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._bounds import offsets_rise, on_device, safe_ids, safe_offsets
-from padless.ops.tables._call import MEAN, SUM, UNSET, Lookup, LookupCall
+from padless.ops.tables._call import EACH, MEAN, SUM, UNSET, Lookup, LookupCall
 from padless.ops.tables._handover import owners
+from padless.ops.tables._int8 import try_int8
 from padless.ops.tables._lookup import differentiate
 from padless.ops.tables._one import PLAIN_TYPES, record_rows
 
@@ -46,7 +47,7 @@ def try_embedding(
     """
     # A small lookup takes torch 4 us, so the usual case asks as little as it can.
     if type(ids) is not Tensor or type(table) not in PLAIN_TYPES or is_compiling():
-        return None
+        return try_int8(ids, None, False, table, EACH, None, padding_idx)
     if ids.is_nested or _torch.jit_tracing():
         return None
     ours = False  # whether the gradient has to be

@@ -10,14 +10,19 @@ from padless import _torch
 from padless._backend import backend_of
 from padless._core.define import BackwardPass, define_op
 from padless._core.route import needs_reference_backward, tracing
-from padless.ops.tables import _handover, _onnx, _reference
+from padless.ops.tables import _handover, _int8, _onnx, _reference
 from padless.ops.tables._call import UNSET, LookupCall, Pooled, keeps_argmax, result_shape
 from padless.ops.tables._gradients import gradients
+from padless.ops.tables._int8_table import Int8Table
 from padless.ops.tables._route import kernels_for, wants_reference
 
 
 def run(call: LookupCall) -> Tensor:
     """The differentiable `[B, width]` result of a call whose shapes and dtypes are checked."""
+    for table in call.tables:
+        if type(table) is Int8Table:
+            out = _int8.by_kernel(call)
+            return run(_int8.on_gathered_rows(call)) if out is None else out
     first: Any = call.tables[0]
     traced = tracing()
     if not traced and _handover.owners:

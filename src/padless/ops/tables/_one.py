@@ -17,6 +17,7 @@ from padless._core.route import eager_cpu_kernels, needs_reference_backward
 from padless.ops.tables import _cpu, _handover, _lookup
 from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._call import EACH, MAX, MIN, MODES, UNSET, Lookup, LookupCall
+from padless.ops.tables._int8 import try_int8
 
 PLAIN_TYPES = (Parameter, Tensor)
 _REFUSALS = (IndexError, KeyError, RuntimeError, TypeError, ValueError)
@@ -36,7 +37,8 @@ def try_bags_on_cpu(
 ) -> Tensor | None:
     """Bags as torch takes them: `[N]` ids with offsets, or `[B, L]` ids with None."""
     if type(ids) is not Tensor or type(table) not in PLAIN_TYPES or not table.is_cpu:
-        return None
+        known = MODES.get(mode) if type(mode) is str else None
+        return try_int8(ids, offsets, has_last, table, known, weights, padding_idx)
     if (kernel := eager_cpu_kernels()) is None:
         return None
     records = torch.is_grad_enabled()
