@@ -141,7 +141,8 @@ def check(name: str, device: str) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "padless is using")  # something other than its kernels
         found = run(case, device, dtype)
-    with mock.patch.dict(os.environ, PADLESS_BACKEND="reference"):
+    own_mask = name == "dropout_add" and padless.backend(device) == "torch"  # drawn as torch does
+    with mock.patch.dict(os.environ, PADLESS_BACKEND="torch" if own_mask else "reference"):
         expected = run(case, device, torch.float64)
     errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)]
     print(f"{name}: relative errors", *(f"{error:.0e}" for error in errors))

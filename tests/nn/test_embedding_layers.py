@@ -20,12 +20,15 @@ OPTIONS = [
 def assert_same_training(theirs, layer, *inputs):
     ours = copy.deepcopy(theirs)
     ours.__class__ = layer
-    actual, expected = ours(*inputs), theirs(*inputs)
+    actual = ours(*inputs)
+    if inputs[0].numel() == 0:  # on which some of torch's own CUDA kernels fail
+        theirs, inputs = theirs.cpu(), [x if x is None else x.cpu() for x in inputs]
+    expected = theirs(*inputs)
     upstream = torch.randn_like(expected)
-    actual.backward(upstream)
+    actual.backward(upstream.to(actual.device))
     expected.backward(upstream)
     assert_near(actual, expected)
-    assert torch.equal(ours.weight, theirs.weight)
+    assert torch.equal(ours.weight.cpu(), theirs.weight.cpu())
     assert ours.weight.grad.layout == theirs.weight.grad.layout
     assert_near(ours.weight.grad.to_dense(), theirs.weight.grad.to_dense())
 
@@ -155,7 +158,8 @@ def test_a_dtensor_table_goes_to_torch():
     torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
     try:
         plan = RowwiseParallel(input_layouts=Replicate())
-        parallelize_module(ours, init_device_mesh("cpu", (1,)), plan)
+        # The table is not scattered, since an older torch's fake group would leave it unwritten.
+        parallelize_module(ours, init_device_mesh("cpu", (1,)), plan, src_data_rank=None)
         assert torch.equal(ours(IDS), theirs(IDS))
     finally:
         torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """RNN, RNNCell and proj_size, which have no kernel of their own."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -52,6 +53,8 @@ def test_every_option_at_once(backend, cell, layout):
         weights = [w._replace(hidden=w.hidden[:, :2], projection=projection) for w in layer.weights]
         narrow = {name: getattr(layer, name)[..., :2] for name in ("h0", "masks")}
         layer = layer._replace(weights=weights, proj_size=2, **narrow)
+        if backend.name == "triton":  # only the CPU fuses a projection
+            warnings.filterwarnings("ignore", "padless has no fused LSTM kernel for proj_size")
     check_layer(layer)
 
 

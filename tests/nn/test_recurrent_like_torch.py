@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_near, thread_counts
+from support import also_on_torch, assert_near, thread_counts
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, rnn
 from torch.utils._pytree import tree_leaves, tree_map
@@ -91,6 +91,20 @@ def test_every_kind_of_batch(backend, name, kind, lengths, hidden, num_layers, f
         theirs,
         lambda x, hx: run_as("packed", theirs, x, lengths, hx),
         (torch.randn(sum(lengths), 5, device=backend.device), random_state(ours, len(lengths))),
+    )
+
+
+@also_on_torch
+@both_layers
+@pytest.mark.parametrize("kind", ["ragged", "packed"])
+def test_without_biases_other_weights_do_not_stand_in_for_them(backend, name, kind):
+    ours, theirs = twins(name, 5, 16, 2, bias=False, bidirectional=True, device=backend.device)
+    assert_same_training(
+        ours,
+        lambda x: run_as(kind, ours, x, [3, 1], None),
+        theirs,
+        lambda x: run_as("packed", theirs, x, [3, 1], None),
+        (torch.randn(4, 5, device=backend.device),),
     )
 
 

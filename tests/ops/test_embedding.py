@@ -14,7 +14,7 @@ from bags import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import INTERPRETED, assert_near, raises_soon, strided, thread_counts
+from support import INTERPRETED, also_on_torch, assert_near, raises_soon, strided, thread_counts
 from torch.autograd import grad, gradgradcheck
 from torch.nn import functional
 
@@ -174,6 +174,16 @@ def test_padding_has_no_effect_whatever_it_holds(backend, mode):
     assert (gradient._indices().tolist(), gradient._values().tolist()) == ([[1]], [[1]])
 
 
+@also_on_torch
+def test_the_weight_of_padding_does_not_reach_a_dense_gradient(backend):
+    table = torch.tensor([[torch.nan], [2.0]], device=backend.device, requires_grad=True)
+    weights = torch.tensor([torch.nan, 3], device=backend.device, requires_grad=True)
+    ids = bags_of([[0, 1]], backend.device)
+    out = embedding_bag(ids, table, "sum", weights=weights, padding_idx=0)
+    assert out.tolist() == [[6]]
+    assert [each.tolist() for each in grad(out.sum(), (table, weights))] == [[[0], [3]], [0, 2]]
+
+
 def test_max_norm_leaves_the_table_alone(backend):
     table = torch.tensor([[3.0, 4.0], [0.0, 0.0]], device=backend.device)
     ids = bags_of([[0], [1]], backend.device)
@@ -266,6 +276,9 @@ def test_ids_changed_behind_autograd_are_caught_in_backward(backend):
     table, ids = five_rows(backend.device), bags_of([[0, 1]], backend.device)
     out = embedding_bag(ids, table)
     ids.values.data[1] = 7
+    if backend == ("torch", "cuda"):  # which has kept a checked copy of the ids
+        assert grad(out.sum(), table)[0].flatten().tolist() == [0.5, 0.5, 0, 0, 0]
+        return
     with raises_soon(IndexError, match="id 7 at position 1"):
         grad(out.sum(), table)[0].tolist()
 

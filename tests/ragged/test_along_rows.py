@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_near
+from support import also_on_torch, assert_near
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -23,6 +23,7 @@ def by_rows(name, values, lengths):
     return torch.stack(rows) if name in ("logsumexp", "sum", "mean") else torch.cat(rows)
 
 
+@also_on_torch
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(
     ("lengths", "item", "scale"),

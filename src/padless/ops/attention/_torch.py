@@ -95,7 +95,8 @@ def _run(call: Call, group: _Group, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _is_dot_product(call: Call) -> bool:
-    return call.activation == "softmax" and call.bias is None and call.seed is None
+    plain = call.activation == "softmax" and call.bias is None and call.seed is None
+    return plain and call.dropout_p < 1  # at 1, torch's CUDA kernels give NaN
 
 
 def _groups(call: Call) -> Iterator[_Group]:

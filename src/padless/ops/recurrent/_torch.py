@@ -2,8 +2,8 @@
 
 A dense or packed batch goes straight to them. Any other is sorted by length and run as a few dense
 chunks of time, each with the sequences that reach it, which pads less than buckets do and takes
-fewer steps. It is packed only where that is faster. An option that torch lacks takes the
-reference's loop.
+fewer steps. It is packed only where that is faster, or alone exact. An option that torch lacks
+takes the reference's loop.
 """
 
 import warnings
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from padless import _torch as torch_names
 from padless._core.define import needs_grad
 from padless._core.dtypes import wide_dtype, without_autocast
 from padless.ops import segments
@@ -91,6 +92,10 @@ def _call(
     """The output, `h`, and `c` if there is one."""
     kernels = cast(TorchKernels, CELLS[layer.cell].torch)
     flat = [weight for w in weights for weight in w if weight is not None]
+    if weights[0].input_bias is None and x.is_cuda:
+        # cuDNN always has biases. If the weights lie at the start of a larger buffer, as a module's
+        # do, torch reads what follows them as those. With a copy it makes a zeroed buffer instead.
+        flat[0] = flat[0].clone()
     # One layer and no dropout. cuDNN has a backward pass only in training mode.
     options = (flat, weights[0].input_bias is not None, 1, 0.0, torch.is_grad_enabled())
     hx, both = state if len(state) == 2 else state[0], len(weights) == 2
@@ -119,7 +124,7 @@ class _Chunks:
         self.by_length = segments.length_order(cell.op, layer.layout, layer.index, layer.batch, x)
         per_token = 2 * cell.gates * layer.hidden * (x.shape[-1] + layer.hidden)
         call = _CALL_OPERATIONS["cpu" if x.is_cpu else "other"] / per_token + _CALL_TOKENS
-        self.packed = _packing_is_faster(layer)
+        self.packed = _packing_is_faster(layer) or _only_packed_is_exact(layer)
         self.shapes = self.by_length.chunks(most_padding=0 if self.packed else call)
         steps, counts = torch.tensor(self.shapes, dtype=torch.int64, device="cpu").view(-1, 2).T
         self.starts = segments.running_sum(counts.repeat_interleave(steps))  # of each step
@@ -140,6 +145,14 @@ def _packing_is_faster(layer: Layer) -> bool:
     x, kernels = layer.x, cast(TorchKernels, CELLS[layer.cell].torch)
     onednn = kernels.onednn and x.dtype != torch.float64 and not layer.proj_size
     return x.is_cpu and not onednn and not needs_grad(x, layer.h0, layer.c0, *layer.weights[0])
+
+
+def _only_packed_is_exact(layer: Layer) -> bool:
+    """A narrow dense batch takes a cuDNN kernel that loses a digit of float32, which TF32 hides."""
+    x, widest = layer.x, 384 if CELLS[layer.cell].gates == 1 else 192
+    narrow = layer.hidden <= widest and not layer.proj_size
+    at_risk = x.is_cuda and x.dtype == torch.float32 and narrow
+    return at_risk and torch_names.rnn_precision() != "tf32"
 
 
 def _in_chunks(layer: Layer) -> Result:

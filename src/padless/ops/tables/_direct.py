@@ -69,7 +69,8 @@ def try_embedding(
             return torch.embedding(table, ids)
         padding = UNSET if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
         if not ours:
-            return torch.embedding(table, ids, padding, by_frequency, sparse)
+            counted = by_frequency and ids.numel() > 0  # torch's CUDA kernel fails on no ids
+            return torch.embedding(table, ids, padding, counted, sparse)
         if eager_cpu_kernels() is None or not table.is_contiguous():
             return None
         rows = torch.embedding(table.detach(), ids)
@@ -132,6 +133,10 @@ def try_embedding_bag(
     elif not offsets_rise(offsets, total, has_last):
         return None
     padding = None if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
+    if padding is not None and weights is not None and on_device(table):
+        if weights.shape != ids.shape:
+            return None
+        weights = weights.masked_fill(ids == padding, 0)  # or a NaN there would reach its bag
     number = SUM if mode == "sum" else MEAN  # torch numbers these as we do
     try:
         out = torch.embedding_bag(

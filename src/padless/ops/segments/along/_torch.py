@@ -12,10 +12,17 @@ from padless.ops.segments._rows import coordinates, lengths_of, row_ids, running
 
 def along_rows(function: str, x: Tensor, offsets: Tensor) -> Tensor:
     offsets, _ = checked_offsets(function, offsets, x.shape[0])
-    wide = widened(x) if x.is_floating_point() else x
     if function.endswith("cumsum"):
+        wide = widened(x) if x.is_floating_point() else x
         return _running_sums(wide, offsets, function == "reverse_cumsum").to(x.dtype)
-    return from_row_sums(function, wide, offsets).to(x.dtype)
+    return from_row_sums(function, _widest(x), offsets).to(x.dtype)
+
+
+def _widest(x: Tensor) -> Tensor:
+    """Terms are added one at a time, in autograd too, which in float32 loses digits over a row."""
+    if not x.is_floating_point():
+        return x
+    return x.float() if x.is_mps else x.double()
 
 
 def from_row_sums(function: str, x: Tensor, offsets: Tensor) -> Tensor:
@@ -24,8 +31,7 @@ def from_row_sums(function: str, x: Tensor, offsets: Tensor) -> Tensor:
     index = rows[:, None].expand_as(x)
 
     def sums(terms: Tensor) -> Tensor:
-        # They are added one at a time, which in float32 loses digits over a long row.
-        exact = terms.double() if terms.is_floating_point() and terms.is_cpu else terms
+        exact = _widest(terms)
         return exact.new_zeros(shape).scatter_add(0, index, exact).to(terms.dtype)
 
     if function in ("sum", "sum_each"):

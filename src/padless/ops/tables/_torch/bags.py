@@ -108,11 +108,12 @@ class Bags:
 
     def _sums(self) -> Tensor:
         spec, table = self.spec, self.table
+        # On a GPU torch multiplies a weight by zeros for padding, which lets a NaN through.
+        weights = None if spec.weights is None else self._unless_padding(spec.weights)
         if spec.max_norm == UNSET and table.dtype == wide_dtype(table.dtype):
             padding = None if spec.padding_idx == UNSET else spec.padding_idx
-            sums = sum_bags(table, self.ids, self.offsets, spec.weights, padding)
+            sums = sum_bags(table, self.ids, self.offsets, weights, padding)
         else:
-            weights = None if spec.weights is None else self._unless_padding(spec.weights)
             sums = sum_bags(self._unless_padding(self._read_all()), None, self.offsets, weights)
         return sums if spec.mode == SUM else self._over_divisors(sums)
 

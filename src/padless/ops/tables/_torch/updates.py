@@ -136,7 +136,9 @@ def _rowwise_adagrad(step: Step, batch: _Batch) -> None:
 
 def _adam(step: Step, batch: _Batch) -> None:
     params, grads, (firsts, seconds, *most) = batch
-    options = _options(step, batch, "cpu", "cuda", "mps", "xpu")
+    # A GPU's fused kernel takes `1 - beta` in the tensors' dtype: in float32, 1e-5 off for 0.999.
+    exact_on = ("cpu", "cuda") if params[0].dtype == torch.float64 else ("cpu",)
+    options = _options(step, batch, *exact_on)
     if step.shrink != 1:
         options |= {"weight_decay": (1 - step.shrink) / step.lr, "decoupled_weight_decay": True}
     adam(
