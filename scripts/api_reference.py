@@ -21,8 +21,8 @@ MODULES = {
     "padless.optim": "optimizers.md",
     "padless.columns": "columns.md",
     "padless.distributed": "distributed.md",
-    "padless.compat.pytorch": "ragged.md#in-place-of-torchnnutilsrnn",
-    "padless.compat.tensorflow": "migrating.md#tensorflows-ops",
+    "padless.compat.pytorch": "migrating.md#in-place-of-torchnnutilsrnn",
+    "padless.compat.tensorflow": "tensorflow.md",
     "padless.compat.paddle": "migrating.md#paddle",
     "padless.compat.elasticdl": "migrating.md#elasticdl",
 }

@@ -1,4 +1,4 @@
-"""The recipes of docs/scan.md."""
+"""The recipes of docs/cells.md."""
 
 import itertools
 
@@ -18,7 +18,7 @@ LENGTHS = [3, 0, 4, 1]
 @pytest.fixture(scope="module")
 def page():
     names = {}
-    exec(code_of(ROOT / "docs/scan.md"), names)
+    exec(code_of(ROOT / "docs/cells.md"), names)
     return names
 
 
