@@ -119,7 +119,11 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("bad", [-1, 5, 2**40])
-def test_on_a_device_a_bad_id_reaches_no_kernel_and_is_raised_later(late_checks, call, bad):
+@pytest.mark.parametrize("copied", [0, _bounds._MOST_COPIED])
+def test_on_a_device_a_bad_id_reaches_no_kernel_and_is_raised_later(
+    late_checks, monkeypatch, call, bad, copied
+):
+    monkeypatch.setattr(_bounds, "_MOST_COPIED", copied)
     table = five_rows()
     CALLS[call](bags_of([[0], [1, bad]]), table).sum().backward()
     with pytest.raises(IndexError, match=f"id {bad} at position 2 .* 5 rows"):

@@ -117,6 +117,7 @@ def run_index(
     if not torch.compiler.is_compiling():
         # The host needs the size of the result, so the longest length costs no further wait.
         on_host = offsets.cpu()
+        segments.keep_host_copy(offsets, on_host)
         total = int(on_host[-1])
         shortest, longest = map(int, on_host.diff().aminmax()) if len(lengths) else (0, 0)
         _check_span(0, shortest, longest, _ragged.count_items(_OP, values))

@@ -51,7 +51,7 @@ class Ragged(Operators, Steps, Walkable):
         offsets = as_integers("Ragged", "offsets", offsets)
         offsets, self._known_longest = segments.checked_offsets("Ragged", offsets, total)
         self._values = values
-        self._offsets = segments.to_device(offsets, values.device)
+        self._offsets = segments.offsets_to_device(offsets, values.device)
 
     @staticmethod
     def _trusted(values: Any, offsets: Tensor, longest: int | None = None) -> Ragged:
@@ -74,7 +74,7 @@ class Ragged(Operators, Steps, Walkable):
         total = count_items(op, values)
         lengths = as_integers(op, "lengths", lengths)
         offsets, longest = segments.offsets_from_lengths(op, lengths, total=total)
-        return Ragged._trusted(values, segments.to_device(offsets, values.device), longest)
+        return Ragged._trusted(values, segments.offsets_to_device(offsets, values.device), longest)
 
     @staticmethod
     def from_list(
@@ -313,7 +313,7 @@ class Ragged(Operators, Steps, Walkable):
         if values.device == self.device:
             return Ragged._trusted(values, self._offsets, self._longest)
         offsets, longest = self._rechecked("Ragged.to")
-        offsets = segments.to_device(offsets, values.device, non_blocking)
+        offsets = segments.offsets_to_device(offsets, values.device, non_blocking)
         return Ragged._trusted(values, offsets, longest)
 
     def type_as(self, other: Tensor | Ragged) -> Ragged:

@@ -15,6 +15,7 @@ from padless.ops.segments._checks import (
     offsets_from_lengths,
     step_positions,
 )
+from padless.ops.segments._host_copies import keep_host_copy, offsets_to_device
 from padless.ops.segments._layouts import Layout, LengthOrder, length_order
 from padless.ops.segments._moves import (
     from_grid,
@@ -52,10 +53,12 @@ __all__ = [
     "from_grid",
     "gather_items",
     "invert",
+    "keep_host_copy",
     "length_order",
     "lengths_of",
     "longest_row",
     "offsets_from_lengths",
+    "offsets_to_device",
     "onnx",
     "padded_width",
     "row_ids",

@@ -8,6 +8,7 @@ from padless._core.checks import differ, first_true
 from padless._core.define import define_op
 from padless._core.late_errors import await_checks, check_contents
 from padless.ops.segments import _onnx
+from padless.ops.segments._host_copies import known_to_be_equal
 from padless.ops.segments._rows import running_sum
 
 
@@ -45,7 +46,7 @@ def check_same_offsets(op: str, level: int, first: Tensor, other: Tensor) -> Non
         # Nothing else uses the op's result, so without the assertion it would be optimised away.
         same = _same_offsets(op, level, first, other)
         _torch.assert_async(same, "the batches must have the same lengths")
-    else:
+    elif not known_to_be_equal(first, other):
         check_contents(_check_same, op, level, first, other)
 
 

@@ -16,6 +16,8 @@ from padless.ops.segments import checked_offsets
 
 # Up to this many numbers, a list is quicker to check than a tensor.
 _FEW = 128
+# Up to this many ids on a device are checked by the host, which saves a launch and a copy.
+_MOST_COPIED = 2**14
 
 
 def check_ids(op: str, ids: Tensor, rows: int) -> None:
@@ -39,7 +41,10 @@ def safe_ids(op: str, ids: Tensor, rows: int) -> Tensor:
             bad = least if least < 0 else most  # the ids have been overwritten since
             raise IndexError(f"{op}: id {int(bad)} is out of range for a table of {rows} rows.")
 
-    check_contents(check, *ids.aminmax())
+    if ids.numel() <= _MOST_COPIED:
+        check_contents(_check_ids, op, ids, rows)
+    else:
+        check_contents(check, *ids.aminmax())
     return ids.clamp(0, min(rows - 1, torch.iinfo(ids.dtype).max))
 
 
