@@ -1,6 +1,7 @@
 """The most memory that a call takes, beyond what was in use before it."""
 
 import multiprocessing
+import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -28,12 +29,13 @@ def _peak_bytes(prepare: Callable[[], Call], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    before = _status("VmRSS")
+    resident = resident_bytes("VmRSS")
     _STATUS.with_name("clear_refs").write_text("5")  # restarts the high-water mark
     call()
-    return _status("VmHWM") - before
+    return int(resident_bytes("VmHWM") - resident)
 
 
-def _status(key: str) -> int:
-    fields = dict(line.split(":", 1) for line in _STATUS.read_text().splitlines())
-    return int(fields[key].split()[0]) * 1024
+def resident_bytes(field: str) -> float:
+    """This process's memory now, for "VmRSS", or at its peak, for "VmHWM". NaN without Linux."""
+    found = re.search(rf"{field}:\s*(\d+) kB", _STATUS.read_text() if _STATUS.exists() else "")
+    return 1024 * int(found[1]) if found else float("nan")

@@ -8,7 +8,6 @@ import copy
 import itertools
 import multiprocessing
 import os
-import re
 import socket
 import tempfile
 import time
@@ -24,6 +23,7 @@ from torch import Tensor
 import padless
 from padless import Ragged
 from padless.bench._harness import Call, Row, Settings, check_agreement, race
+from padless.bench._memory import resident_bytes
 from padless.bench._workloads import BAGS, Bags, zipf_ids
 from padless.distributed import Cluster, shard_embeddings
 
@@ -138,13 +138,6 @@ def _large_row(rows: int) -> Row:
     }
     name = f"{sum(sizes):,} strided ids, dim {LARGE_DIM}, {LARGE_SHARDS} shards"
     return Row("Saving a large table with Adagrad's state", name, {"padless": ms}, notes=notes)
-
-
-def resident_bytes(field: str) -> float:
-    """This process's memory in bytes, now or at its peak."""
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text() if status.exists() else "")
-    return 1024 * int(found[1]) if found else float("nan")
 
 
 @contextlib.contextmanager

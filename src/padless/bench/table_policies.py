@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from padless.bench._harness import Row, Settings, race
+from padless.bench._memory import resident_bytes
 from padless.bench._workloads import zipf_ids
-from padless.bench.distributed import resident_bytes
 from padless.distributed import Cluster
 
 CAPACITY, BAGS, BAG_SIZE, SHARDS = 1_000_000, 1024, 20, 2

@@ -1,4 +1,4 @@
-"""FarmHash's Fingerprint64 in plain Python: the reference for `csrc/fingerprint.cpp`.
+"""FarmHash's Fingerprint64 in plain Python: the reference for `csrc/columns/fingerprint.cpp`.
 
 Integers grow past 64 bits between steps, so each is masked before it is shifted or rotated.
 """

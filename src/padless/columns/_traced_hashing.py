@@ -19,7 +19,7 @@ _LONGEST = 20  # characters of an int64
 
 
 def fingerprints(values: Tensor) -> Tensor:
-    """Fingerprint64 of each integer's decimal text. `csrc/fingerprint.cpp` has it for any bytes."""
+    """Fingerprint64 of each integer's decimal text. The C++ has it for any bytes."""
     text, size = _decimal_text(values)
     start = _LONGEST - size
     places = torch.arange(8, device=values.device)
