@@ -78,6 +78,47 @@ constexpr auto make_tiles(std::index_sequence<I...>) {
 }
 constexpr auto kTiles = make_tiles(std::make_index_sequence<kTileRows * kPanelVectors>{});
 
+Matrix<const float> from(Matrix<const float> start, int64_t row, int64_t column) {
+  return start.data ? start.from(row, column) : start;
+}
+
+// A product of up to this many rows is bound by reading b. Several panels at once give it enough
+// sums in flight, and the hardware more streams to prefetch; asking for them only slows it.
+constexpr int kThinRows = 3;
+constexpr int thin_panels(int64_t rows) { return rows == 1 ? 8 / kPanelVectors : 2; }
+
+// c = start + a b for M rows, and `groups` times thin_panels(M) panels.
+template <int M>
+void thin_tiles(int64_t groups, int64_t depth, Left a, Right b, Matrix<float> c,
+                Matrix<const float> start, bool backwards) {
+  constexpr int P = thin_panels(M), N = P * kPanelVectors;
+  for (int64_t g = 0; g < groups; ++g) {
+    const int64_t panel = (backwards ? groups - 1 - g : g) * P;
+    for (int64_t k = 0; k < depth; k += kDepthBlock) {
+      Floats sums[M][N];
+      PADLESS_UNROLL for (int i = 0; i < M * N; ++i) sums[i / N][i % N] = Floats{};
+      const float *column = a.data + k * a.step, *row = b.data + panel * b.panel + k * b.step;
+      for (int64_t left = std::min(kDepthBlock, depth - k); left > 0; --left) {
+        Floats lefts[M];
+        PADLESS_UNROLL for (int i = 0; i < M; ++i) lefts[i] = splat(column[i * a.row]);
+        PADLESS_UNROLL for (int j = 0; j < N; ++j) {
+          const Floats right = load(row + j / kPanelVectors * b.panel + j % kPanelVectors * kWidth);
+          PADLESS_UNROLL for (int i = 0; i < M; ++i) sums[i][j] += lefts[i] * right;
+        }
+        column += a.step, row += b.step;
+      }
+      const Matrix<const float> before = from(k ? c : start, 0, panel * kPanel);
+      if (before.data) {
+        PADLESS_UNROLL for (int i = 0; i < M * N; ++i) sums[i / N][i % N] +=
+            load(before[i / N] + i % N * kWidth);
+      }
+      PADLESS_UNROLL for (int i = 0; i < M * N; ++i) {
+        store(c[i / N] + panel * kPanel + i % N * kWidth, sums[i / N][i % N]);
+      }
+    }
+  }
+}
+
 constexpr auto kLaneIndices = std::make_index_sequence<kWidth>{};
 
 // The sums of neighbouring lanes: a's, then b's.
@@ -116,15 +157,19 @@ PADLESS_INLINE void dot_tile(int64_t depth, Matrix<const float> a, const float* 
   }
 }
 
-Matrix<const float> from(Matrix<const float> start, int64_t row, int64_t column) {
-  return start.data ? start.from(row, column) : start;
-}
-
 }  // namespace
 
 void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Matrix<float> c,
               Matrix<const float> start, bool backwards, Upcoming upcoming) {
   if (rows == 0 || columns == 0 || depth == 0) return;
+  if (const int64_t width = thin_panels(rows) * kPanel;
+      rows <= kThinRows && columns >= width && !upcoming.bytes) {
+    constexpr std::array kThinTiles{&thin_tiles<1>, &thin_tiles<2>, &thin_tiles<3>};
+    const int64_t done = columns / width * width;
+    kThinTiles[rows - 1](columns / width, depth, a, b, c, start, backwards);
+    b.data += done / kPanel * b.panel;
+    return multiply(rows, columns - done, depth, a, b, c.from(0, done), from(start, 0, done));
+  }
   // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
   const int64_t count = ceil_div(rows, kTileRows), height = rows / count, taller = rows % count;
   const int64_t panels = ceil_div(columns, kPanel), share = kPanel / count;

@@ -62,10 +62,9 @@ struct Product {
   Matrix<const float> start;
 };
 
-// `count` tiles of M rows from `row` on, for the N vectors from c's `column` on. The weights that
-// lie `ahead` bytes further are prefetched.
+// `count` tiles of M rows from `row` on, for the N vectors from c's `column` on.
 template <class Dot, int M, int N>
-void tiles(const Product& product, int64_t row, int64_t count, int64_t column, int64_t ahead) {
+void tiles(const Product& product, int64_t row, int64_t count, int64_t column) {
   const Product p = product;
   const int64_t depth = round_up(p.w.depth, 4), stride = p.a.values.stride;
   const float* const scales = p.w.scales + p.first + column;
@@ -88,9 +87,6 @@ void tiles(const Product& product, int64_t row, int64_t count, int64_t column, i
     do {
       Words right[N];
       PADLESS_UNROLL for (int j = 0; j < N; ++j) {
-        if (M <= 2 && j * kWidth % kBlock == 0) {
-          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(weights[j]) + at + ahead));
-        }
         right[j] = load_lanes<Words>(weights[j] + at, kVectorBytes);
       }
       PADLESS_UNROLL for (int i = 0; i < M; ++i) {
@@ -115,8 +111,11 @@ template <class Dot>
 void multiply_with(const Product& p, int64_t rows, int64_t columns, bool backwards) {
   // Without one instruction for it, a step needs registers for its intermediate results.
   constexpr int kRows = std::is_same_v<Dot, MultiplyAdd> ? 5 : kTileRows;
-  // One or two rows leave room for more vectors, which hide the latency of each sum.
-  constexpr auto vectors_for = [](int64_t m) { return m <= 2 ? 4 : kPanelVectors; };
+  // One or two rows are bound by reading the weights, which is faster from several blocks at once.
+  constexpr int kOneRowVectors = std::min(8, 4 * kBlock / kWidth);
+  constexpr auto vectors_for = [](int64_t m) {
+    return m == 1 ? kOneRowVectors : m == 2 ? 4 : kPanelVectors;
+  };
   static constexpr auto kTiles = [=]<int... I>(std::integer_sequence<int, I...>) {
     return std::array{std::array{&tiles<Dot, I + 1, 1>, &tiles<Dot, I + 1, vectors_for(I + 1)>}...};
   }(std::make_integer_sequence<int, kRows>{});
@@ -126,13 +125,12 @@ void multiply_with(const Product& p, int64_t rows, int64_t columns, bool backwar
   const int64_t count = ceil_div(rows, kRows), height = rows / count, taller = rows % count;
   const int64_t wide = vectors_for(height) * kWidth, whole = columns / wide;
   const int64_t strips = whole + columns % wide / kWidth;
-  const int64_t ahead = (backwards ? -wide : wide) * round_up(p.w.depth, 4);
   for (int64_t s = 0; s < strips; ++s) {
     const int64_t strip = backwards ? strips - 1 - s : s;
     const bool is_whole = strip < whole;
     const int64_t column = is_whole ? strip * wide : whole * wide + (strip - whole) * kWidth;
-    if (taller) kTiles[height][is_whole](p, 0, taller, column, ahead);
-    kTiles[height - 1][is_whole](p, taller * (height + 1), count - taller, column, ahead);
+    if (taller) kTiles[height][is_whole](p, 0, taller, column);
+    kTiles[height - 1][is_whole](p, taller * (height + 1), count - taller, column);
   }
 }
 

@@ -166,17 +166,27 @@ class ForwardLoop {
       for (int s = 0; s < kSlots; ++s) slots[s] = load(in + s * width + u);
       Floats new_state = load(state + u);
       Cell::forward(slots, new_state, Options<kCell.peepholes>(layer, begin + u, lanes));
-      Floats new_h = new_state;
-      if constexpr (kCell.has_c) new_h = Cell::output(new_state, slots[kCell.output_gate]);
       store(state + u, new_state);
-      store(h + u, new_h);
-      store(output + u, new_h, lanes);
+      if constexpr (kCell.has_c) {
+        store(h + u, slots[kCell.output_gate]);
+      } else {
+        store(h + u, new_state);
+        store(output + u, new_state, lanes);
+      }
       if (states) store(states + u, new_state, lanes);
       if (gates) {
         for (int s = 0; s < kCell.saved_gates; ++s)
           store(gates + s * layer.hidden + u, slots[s], lanes);
       }
     });
+    // In a pass of its own, because the processor overlaps short chains better than long ones.
+    if constexpr (kCell.has_c) {
+      for_vectors<float>(0, units_.size(), [&](int64_t u, auto lanes) {
+        const Floats new_h = Cell::output(load(state + u), load(h + u));
+        store(h + u, new_h);
+        store(output + u, new_h, lanes);
+      });
+    }
   }
 
   const Worker& worker_;
