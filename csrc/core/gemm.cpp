@@ -52,10 +52,36 @@ void tiles(int64_t count, int64_t depth, const Left& left_operand, const float* 
       column += a.step;
       b += b_step;
     };
-    for (int64_t left = depth / kSplit; left > 0; --left) {
+    int64_t left = depth / kSplit;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // Advancing the pointers is a sixth of a step's instructions, and a core that runs two threads
+    // has none to spare. The empty statements keep GCC from spilling or reloading operands.
+    if constexpr (M >= 4 && N == kPanelVectors) {
+      int64_t rows[M];
+      PADLESS_UNROLL for (int i = 0; i < M; ++i) rows[i] = i * a.row;
+      const bool contiguous = a.step == 1 && b_step == kPanel && 2 * asked.step <= kCacheLine;
+      for (; contiguous && left >= 4; left -= 4, column += 4, b += 4 * kPanel) {
+        PADLESS_UNROLL for (int s = 0; s < 4; ++s) {
+          if (s % 2 == 0) __builtin_prefetch(reinterpret_cast<const void*>(ahead + s * asked.step));
+          Floats right[N];
+          PADLESS_UNROLL for (int j = 0; j < N; ++j) {
+            right[j] = load(b + s * kPanel + j * kWidth);
+            asm volatile("" : "+x"(right[j]));
+          }
+          PADLESS_UNROLL for (int i = 0; i < M; ++i) {
+            if (i) asm volatile("" : "+r"(rows[i]));
+            const Floats factor = splat((column + s)[rows[i]]);
+            PADLESS_UNROLL for (int j = 0; j < N; ++j) sums[0][i][j] += factor * right[j];
+          }
+        }
+        ahead += 4 * asked.step;
+      }
+    }
+#endif
+    for (; left > 0; --left) {
       PADLESS_UNROLL for (int s = 0; s < kSplit; ++s) step(sums[s]);
     }
-    for (int64_t left = depth % kSplit; left > 0; --left) step(sums[0]);
+    for (left = depth % kSplit; left > 0; --left) step(sums[0]);
 
     PADLESS_UNROLL for (int i = 0; i < M * N; ++i) {
       PADLESS_UNROLL for (int s = 1; s < kSplit; ++s) sums[0][i / N][i % N] +=
@@ -172,7 +198,9 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
   }
   // Tiles of nearly equal height, as 4 + 3 rows run faster than 6 + 1.
   const int64_t count = ceil_div(rows, kTileRows), height = rows / count, taller = rows % count;
-  const int64_t panels = ceil_div(columns, kPanel), share = kPanel / count;
+  const int64_t panels = ceil_div(columns, kPanel);
+  // How many bytes of the next block a tile asks for at each step. A lone tile asks for half.
+  const uintptr_t share = ceil_div(kPanel * sizeof(float), std::max<int64_t>(count, 2));
   // In 256ths of a byte: how much of `upcoming` each step of a tile asks for, and all have so far.
   const int64_t pace = upcoming.bytes ? ceil_div(upcoming.bytes * 256, panels * count * depth) : 0;
   int64_t asked = 0;
@@ -194,7 +222,7 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Left a, Right b, Mat
         // fetching of b's next block, for which the first would wait if b outgrows the L2 cache.
         Wanted wanted = a.step > 1
                             ? Wanted::floats(left.data + 8 * a.step + m - 1, m * a.row, a.step)
-                            : Wanted::floats(next + t * deep * share, deep * share, share);
+                            : Wanted{uintptr_t(next) + t * deep * share, deep * share, share};
         if (pace) {
           wanted = {reinterpret_cast<uintptr_t>(upcoming.data) + asked / 256,
                     uintptr_t(pace * deep / 256), uintptr_t(ceil_div(pace, 256))};
