@@ -45,6 +45,13 @@ def recurrent(kind: Any, hidden: int, random: Random, **options: Any) -> list[Te
     return with_gradients(random, [output], [x, *layer.parameters()])
 
 
+def attention(random: Random) -> list[Tensor]:
+    lengths = [*LENGTHS, 70]
+    x = random(sum(lengths), 3, 2, 24).requires_grad_()
+    q, k, v = Ragged.from_lengths(x, lengths).unbind(2)
+    return with_gradients(random, [padless.attention(q, k, v, causal=True).values], [x])
+
+
 def ids_for(table: Tensor) -> Ragged:
     """One bag is long enough to be split among programs, and most rows are used many times."""
     lengths = [*LENGTHS, 700]
@@ -112,6 +119,7 @@ CASES: dict[str, tuple[torch.dtype, Case]] = {
     "gru 50 float32": (float32, partial(recurrent, GRU, 50)),
     "gru 256 float32": (float32, partial(recurrent, GRU, 256, reset_after=False)),
     "dropout_add": (bfloat16, dropout_add),
+    "attention": (float32, attention),
     "embedding": (float32, lookup),
     "pool mean": (float16, partial(pool, "mean")),
     "pool max": (float32, partial(pool, "max")),

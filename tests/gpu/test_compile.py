@@ -36,6 +36,13 @@ def recurrent(cell, dtype, hidden, layout, options, size):
     torch.autograd.grad(output, inputs, output)
 
 
+def attention(dtype, width, p, size):
+    values = torch.zeros(size, 3, 2, width, dtype=dtype, requires_grad=True)
+    q, k, v = Ragged.from_lengths(values, [1] * size).unbind(2)
+    out = padless.attention(q, k, v, causal=True, dropout_p=p).values
+    out.backward(out)
+
+
 def exact(call, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
@@ -70,6 +77,7 @@ CALLS = [
     partial(bags, torch.bfloat16, 32, optim.RowwiseAdagrad, True, mode="max", max_norm=1.0),
     partial(bags, torch.float32, 64, optim.Adagrad, False, weighted=True),
     partial(steps, torch.float64),
+    partial(attention, torch.bfloat16, 128, 0.1),
     partial(recurrent, "lstm", torch.float16, 256, "batch_first", OPTIONS),  # a team
     partial(recurrent, "lstm", torch.bfloat16, 64, "ragged", ["bias"]),  # one member
     partial(recurrent, "gru", torch.float32, 200, "packed", OPTIONS),

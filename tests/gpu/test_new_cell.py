@@ -17,7 +17,7 @@ import triton.language as tl
 from interpreter import emulate
 
 from padless._core.gpu.launch import Device
-from padless.ops.recurrent._triton.arithmetic import tanh
+from padless.ops.recurrent._triton.activations import tanh
 from padless.ops.recurrent._triton.cells import TRITON_CELLS, TritonCell
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -15,8 +15,8 @@ if not INTERPRETED:
 from interpreter import emulate
 from triton.runtime.errors import OutOfResources
 
-from padless._core.gpu import launch
-from padless.ops.recurrent._triton import arithmetic, config, schedule, shapes
+from padless._core.gpu import launch, products
+from padless.ops.recurrent._triton import config, schedule, shapes
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -56,7 +56,7 @@ def test_teams_match_the_reference(cell, layout, hidden, lengths, options, card,
 @pytest.mark.parametrize("cell", KERNEL_CELLS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_team_keeps_to_each_precision(cell, dtype, monkeypatch):
-    monkeypatch.setattr(config, "_float32_precision", lambda device: arithmetic.TF32)
+    monkeypatch.setattr(config, "_float32_precision", lambda device: products.TF32)
     layer = make_layer(cell, [4, 2, 4], 48, 48, options={"bias", "state"})
     with emulate(device(2, 45)) as launches:
         check_layer(layer, dtype, tolerance=1e-3 if dtype == torch.float32 else None)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_near, strided
+from support import assert_near, raises_soon, strided
 from torch.nn import functional
 
 import padless
@@ -68,7 +68,7 @@ def assert_all_near(actual, expected):
 
 
 def check(backend, q_lengths, k_lengths, options, **shapes):
-    if options.get("dropout_p") and backend.name in ("torch", "triton"):
+    if backend.name == "torch" or (backend.name == "triton" and "relative_bias" in options):
         options = options | {"dropout_p": 0.0}  # torch draws its own mask there
     batches = inputs(q_lengths, k_lengths, device=backend.device, **shapes)
     actual = results(batches, options)
@@ -320,5 +320,5 @@ def test_bad_arguments(change, error, message):
 def test_offsets_that_were_overwritten_are_refused(backend):
     q, k, v = inputs([3, 1], [3, 1], device=backend.device)
     q.offsets[1] = 9
-    with pytest.raises(ValueError, match="offsets must"):
+    with raises_soon(ValueError, match="offsets must"):
         padless.attention(q, k, v)

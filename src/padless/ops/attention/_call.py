@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 class Result(NamedTuple):
     out: Tensor  # [Nq, heads, Dv]
-    log_sums: Tensor | None  # [heads, Nq] float32, which only the CPU kernels' backward reads
+    log_sums: Tensor | None  # [heads, Nq] float32, which the torch back end does not read
 
 
 class Gradients(NamedTuple):

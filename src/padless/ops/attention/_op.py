@@ -7,14 +7,16 @@ from torch import Tensor
 
 from padless import _torch as torch_names
 from padless._core.define import BackwardPass, define_op
-from padless._core.route import kernels, route_for, tracing
+from padless._core.route import Route, kernels, route_for, tracing
 from padless.ops.attention import _onnx, _reference, _torch
 from padless.ops.attention._call import Call, Gradients, Result, empty_result
+
+_WIDEST_HEAD = 128  # whose tiles fit in every card's shared memory
 
 
 def attend(call: Call) -> Tensor:
     """Run a checked call that has no seed yet, by the route that suits it."""
-    route = route_for(call.q, has_triton=False)
+    route = _route(call)
     # The reference and torch's groups read the offsets on the host, which no graph can.
     eager = not (tracing() or call.q.is_meta)
     if call.dropout_p:
@@ -26,9 +28,16 @@ def attend(call: Call) -> Tensor:
     return _forward(call).out
 
 
-def _back_end(q: Tensor) -> ModuleType:
-    route = "torch" if q.dtype == torch.float64 else route_for(q, has_triton=False)
-    return kernels(__package__, route)
+def _route(call: Call) -> Route:
+    route = route_for(call.q)
+    if route != "triton":
+        return route
+    plain = call.activation == "softmax" and call.bias is None and call.q.dtype != torch.float64
+    return route if plain and max(call.q.shape[2], call.v.shape[2]) <= _WIDEST_HEAD else "torch"
+
+
+def _back_end(call: Call) -> ModuleType:
+    return kernels(__package__, "torch" if call.q.dtype == torch.float64 else _route(call))
 
 
 def _gradients(given: BackwardPass) -> Call:
@@ -48,7 +57,7 @@ def _gradients(given: BackwardPass) -> Call:
     onnx=_onnx.forward,
 )
 def _forward(call: Call) -> Result:
-    return _back_end(call.q).forward(call)
+    return _back_end(call).forward(call)
 
 
 def _empty_gradients(call: Call, result: Result, out_grad: Tensor) -> Gradients:
@@ -58,4 +67,4 @@ def _empty_gradients(call: Call, result: Result, out_grad: Tensor) -> Gradients:
 
 @define_op("attention_backward", fake=_empty_gradients)
 def _backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
-    return _back_end(call.q).backward(call, result, out_grad)
+    return _back_end(call).backward(call, result, out_grad)

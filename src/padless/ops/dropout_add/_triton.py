@@ -4,6 +4,7 @@ from torch import Tensor
 
 from padless._core.gpu.launch import INTERPRETED, ceil_div, kernel
 from padless._core.gpu.numbers import load, store
+from padless._core.gpu.random import kept
 
 # 16 elements for each of 128 threads. The interpreter's cost is per program.
 _BLOCK = 2**15 if INTERPRETED else 2048
@@ -32,15 +33,10 @@ def _dropout_add(
 
 @triton.jit
 def _apply(X, Y, OUT, SEED, block, count, share, scale, BLOCK: tl.constexpr):
-    """The reference's mask: one Philox call serves eight elements. `share` is `p * 2**32`."""
     at = block * BLOCK + tl.arange(0, BLOCK)
     mask = None if count is None else at < count
     x = load(X + at, mask)
     base = 0.0 if Y is None else load(Y + at, mask)
 
-    seed = tl.load(SEED)
-    cutoff = (((seed & 0xFFFF) + share) >> 16).to(tl.uint32)
-    a, b, c, d = tl.randint4x(seed, block * (BLOCK // 8) + tl.arange(0, BLOCK // 8))
-    words = tl.join(tl.join(a, c), tl.join(b, d)).to(tl.uint32, bitcast=True)
-    kept = tl.join(words & 0xFFFF, words >> 16).reshape(BLOCK) >= cutoff
-    store(OUT + at, tl.where(kept, x * tl.full((), scale, x.dtype) + base, base), mask)
+    flags = kept(SEED, block * (BLOCK // 8) + tl.arange(0, BLOCK // 8), share).reshape(BLOCK)
+    store(OUT + at, tl.where(flags, x * tl.full((), scale, x.dtype) + base, base), mask)

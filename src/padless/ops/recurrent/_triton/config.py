@@ -10,9 +10,9 @@ from padless import _torch
 from padless._backend import warn_once
 from padless._core.dtypes import result_dtype
 from padless._core.gpu.launch import INTERPRETED, Device, ceil_div, device_of
+from padless._core.gpu.products import EXACT, HALF, TF32
 from padless.ops.recurrent._layer import Layer
 from padless.ops.recurrent._triton import products, shapes
-from padless.ops.recurrent._triton.arithmetic import EXACT, HALF, TF32
 from padless.ops.recurrent._triton.cells import TRITON_CELLS
 from padless.ops.recurrent._triton.schedule import MOST_TEAMS
 from padless.ops.recurrent._triton.shapes import Loop

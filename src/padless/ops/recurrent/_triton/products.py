@@ -11,7 +11,7 @@ import triton.language as tl
 
 from padless._core.gpu.launch import kernel
 from padless._core.gpu.numbers import load, store
-from padless.ops.recurrent._triton.arithmetic import dot, operand
+from padless._core.gpu.products import dot, operand
 from padless.ops.recurrent._triton.schedule import is_token
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from padless._core.gpu.launch import Device, ceil_div, power_of_two
-from padless.ops.recurrent._triton.arithmetic import EXACT, HALF
+from padless._core.gpu.products import EXACT, HALF, TF32
 from padless.ops.recurrent._triton.cells import TRITON_CELLS
 from padless.ops.recurrent.cells import CELLS
 
@@ -93,11 +93,12 @@ def loop_for(sizes: Sizes, device: Device, backward: bool) -> Loop:
         return Loop(*sizes, tile, units, members, chunk, chunks, resident, exchanges, warps, stages)
 
     # Tiles are wider than they are tall, so that Triton divides the units among the warps, 8 to
-    # each. Given a square tile, every warp would compute all of it.
+    # each. Given a square tile, every warp would compute all of it. 16 units still take 4 warps,
+    # whose registers hold the weights: in float32 that is 1.7x faster than 2.
     chunk = 128 if -hidden % 128 < 64 else 64
     choices = [loop(8, whole, whole, True, min(whole // 8, 8), 3), loop(16, 32, chunk, True, 4, 1)]
     if 3 * ceil_div(hidden, 16) <= device.multiprocessors:  # fewer teams would lose to streaming
-        choices.append(loop(8, 16, chunk, True, 2, 1))
+        choices.append(loop(8, 16, chunk, True, 4, 1))
     units = max(power_of_two(ceil_div(hidden, most_members)), min(whole, 32))
     # Very wide members take fewer sequences, or their gates alone would fill shared memory.
     tile = max(min((1024 if sizes.precision == EXACT else 2048) // units, 16), 1)
@@ -132,7 +133,7 @@ def blocks_for(sizes: Sizes, device: Device) -> Blocks:
     if device.capability < 80:  # Triton multiplies there without tensor cores, in registers
         return Blocks(64, 64, 16, 4, 1)
     if sizes.precision != HALF:
-        return Blocks(64, 64, 32, 4, 3)
+        return Blocks(128 if sizes.precision == TF32 and sizes.hidden >= 128 else 64, 64, 32, 4, 3)
     if sizes.hidden >= 512 and device.shared_memory >= 128 * 1024:
         return Blocks(128, 128, 64, 8, 3)
     return Blocks(64, 64, 64, 4, 3)

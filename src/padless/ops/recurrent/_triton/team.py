@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from padless._core.gpu.numbers import INTERPRETED
-from padless.ops.recurrent._triton.arithmetic import dot, operand
+from padless._core.gpu.products import dot, operand
 
 
 @triton.jit

@@ -7,7 +7,7 @@ comes after it.
 import triton
 import triton.language as tl  # noqa: F401 - the interpreter needs it in every module of kernels
 
-from padless.ops.recurrent._triton.arithmetic import sigmoid, tanh
+from padless.ops.recurrent._triton.activations import sigmoid, tanh
 from padless.ops.recurrent._triton.cells._cell import TritonCell
 
 

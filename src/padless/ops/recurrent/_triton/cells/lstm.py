@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from padless.ops.recurrent._triton.arithmetic import sigmoid, tanh
+from padless.ops.recurrent._triton.activations import sigmoid, tanh
 from padless.ops.recurrent._triton.cells._cell import TritonCell
 
 
