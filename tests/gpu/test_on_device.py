@@ -69,6 +69,51 @@ def test_a_graph_replays_on_new_values_and_lengths(hidden):
         assert same(results, step())
 
 
+@pytest.mark.parametrize("cell", KERNEL_CELLS[:2])
+@pytest.mark.parametrize("hidden", [32, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_plain_layer_passes_its_trial_at_first_use(cell, hidden, dtype, monkeypatch):
+    monkeypatch.delenv("PADLESS_BACKEND", raising=False)
+    layer = make_layer(cell, [3, 9, 1], hidden, hidden, "ragged", ["bias"], "cuda")
+    check_layer(layer, dtype, tolerance=1e-3 if dtype == torch.float32 else None)
+
+
+def attention_step(x, rows, **options):
+    torch.manual_seed(0)
+    out = padless.attention(*rows.with_values(x).unbind(2), **options).values
+    return [out.detach(), *torch.autograd.grad(out, x, x.detach()[:, 0])]
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "window": 90, "dropout_p": 0.2}], ids=["plain", "all"]
+)
+def test_attention_of_each_size_keeps_to_each_precision(size, dtype, options, monkeypatch):
+    lengths = [*torch.randint(40, (100,)).tolist(), 700]
+    x = torch.randn(sum(lengths), 3, 2, size, device="cuda", dtype=dtype, requires_grad=True)
+    rows = Ragged.from_lengths(x, lengths)
+    found = attention_step(x, rows, **options)
+    assert same(attention_step(x, rows, **options), found)
+    monkeypatch.setenv("PADLESS_BACKEND", "reference")
+    for pair in zip(found, attention_step(x.double(), rows, **options), strict=True):
+        assert_near(*pair)
+
+
+def test_a_graph_replays_attention_on_new_lengths():
+    lengths = torch.randint(90, (70,), device="cuda")
+    x = torch.randn(int(lengths.sum()), 3, 2, 32, device="cuda", requires_grad=True)
+
+    def step():
+        out = padless.attention(*Ragged.from_lengths(x, lengths).unbind(2)).values
+        return [out.detach(), *torch.autograd.grad(out, x, out.detach())]
+
+    graph, results = captured(step)
+    lengths.copy_(lengths.roll(1))
+    graph.replay()
+    assert same(results, step())
+
+
 def test_a_graph_replays_a_packed_batch():
     lstm = LSTM(8, 256, device="cuda").requires_grad_(False)
     packed = Ragged.from_lengths(torch.randn(9, 8, device="cuda"), [4, 2, 3]).to_packed()

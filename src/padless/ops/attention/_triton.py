@@ -13,7 +13,7 @@ from torch import Tensor
 
 from padless._core.gpu.arguments import multiple, vector_size
 from padless._core.gpu.faults import fault_record, load_spans
-from padless._core.gpu.launch import kernel, power_of_two
+from padless._core.gpu.launch import device_of, kernel, power_of_two
 from padless._core.gpu.numbers import store, widen
 from padless._core.gpu.products import EXACT, HALF, dot, operand
 from padless._core.gpu.random import kept
@@ -61,6 +61,8 @@ def _arguments(call: Call) -> tuple[list[Any], list[Any], Shape]:
     block = max(power_of_two(max(size, value_size)), 16)
     vector = vector_size(q.itemsize, strides[0] | strides[1] | strides[2])
     tile, precision = 64 if narrow or block <= 32 else 32, HALF if narrow else EXACT
+    if block == 128 and device_of(q).shared_memory < 128 * 1024:
+        tile //= 2
     shape = Shape(heads, heads // kv_heads, size, value_size, block, tile, vector, precision)
 
     farthest, p = min(call.window or 2**31, 2**31) - 1, call.dropout_p
