@@ -190,8 +190,8 @@ def uncompilable(right):
 @pytest.mark.parametrize(
     ("name", "spoil", "reason"),
     [
-        ("forward", wrong, "differ from it"),
-        ("backward", wrong, "differ from it"),
+        ("forward", wrong, "differ from the reference"),
+        ("backward", wrong, "differ from the reference"),
         ("backward", uncompilable, "PassManager::run failed"),
     ],
 )

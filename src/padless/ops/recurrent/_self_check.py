@@ -1,4 +1,4 @@
-"""A comparison of the GPU kernels with the `torch` back end, the first time that a shape is used.
+"""A comparison of the GPU kernels with the reference, the first time that a shape is used.
 
 The trial batch has the layer's own sizes, layout and options, so it compiles the same kernels that
 the real call is about to, and nothing more.
@@ -15,7 +15,7 @@ from padless._backend import warn_once
 from padless._core.define import needs_grad
 from padless._core.dtypes import result_dtype, without_autocast
 from padless.ops import segments
-from padless.ops.recurrent import _torch
+from padless.ops.recurrent import _reference
 from padless.ops.recurrent._buffers import map_floats, map_weights
 from padless.ops.recurrent._layer import Layer, Upstream
 from padless.ops.recurrent.cells import CELLS
@@ -107,7 +107,7 @@ def _compare(trial: Layer, triton: ModuleType) -> str | None:
     no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), no_hooks, without_autocast(trial.x):
         exact = map_floats(lambda t: t.detach().float().requires_grad_(), trial)
-        result = _torch.forward(exact._replace(for_backward=False))
+        result = _reference.forward(exact._replace(for_backward=False))
         expected, upstream = [result.output, result.h], result.output.detach().to(trial.x.dtype)
         if trial.for_backward:
             leaves = [exact.x, *[each for w in exact.weights for each in w if each is not None]]
@@ -127,5 +127,5 @@ def _compare(trial: Layer, triton: ModuleType) -> str | None:
     for actual, right in zip(found, expected, strict=True):
         error_size = float((actual.float() - right.detach()).norm() / right.detach().norm())
         if not error_size <= _TOLERANCE:
-            return f"differ from it on a trial batch, by {error_size:.1e} of the norm"
+            return f"differ from the reference on a trial batch, by {error_size:.1e} of the norm"
     return None
