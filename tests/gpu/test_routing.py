@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import padless
 from padless import Ragged, _backend
 from padless.ops.recurrent import _route, _self_check, run_layer
+from padless.ops.recurrent._buffers import empty_result
 
 triton = pytest.importorskip("triton")
 from offline import CARDS, pretend  # noqa: E402
@@ -140,6 +141,17 @@ def test_a_plain_dense_call_launches_nothing(kind):
     with pretend(CARDS["sm_90"], forced=False) as launches:
         torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
     assert not launches
+
+
+@compiled
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_long_full_rows_take_the_kernels(batch_first, monkeypatch):
+    monkeypatch.setattr(_self_check, "passes", lambda *_: True)
+    monkeypatch.setattr(_triton, "forward", mock.Mock(side_effect=empty_result))
+    lstm = padless.nn.LSTM(3, 4, batch_first=batch_first)
+    with pretend(CARDS["sm_90"], forced=False):
+        lstm(torch.randn(2, 64, 3))
+    assert _triton.forward.called == batch_first
 
 
 @pytest.fixture

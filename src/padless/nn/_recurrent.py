@@ -31,6 +31,7 @@ from padless.ops.recurrent import (
     run_stack,
     scan_is_faster,
     serve,
+    triton_is_faster,
     writable,
 )
 from padless.ops.segments import Layout, check_batch_sizes
@@ -48,7 +49,7 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         if not isinstance(x, Tensor):
             return None
         route = choose_shortcut(cell, x, self.proj_size, x is input)
-        if route == "torch" and kind is not Ragged and self._prefers_scan(cell, input, x):
+        if route == "torch" and kind is not Ragged and self._beats_torch(cell, input, x):
             route = None
         if self._has_unusual_weights():
             route = "torch"
@@ -71,13 +72,14 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
                 return False
         return True
 
-    def _prefers_scan(self, cell: str, input: Any, x: Tensor) -> bool:
+    def _beats_torch(self, cell: str, input: Any, x: Tensor) -> bool:
         if x is input:
             steps = x.shape[self.batch_first and x.dim() == 3] if x.dim() else 0
         else:
             steps = len(sizes) if getattr(sizes := input.batch_sizes, "ndim", 0) else 0
         batch = x.shape[:-1].numel() // max(steps, 1)
-        return scan_is_faster(cell, x, self.proj_size, self.hidden_size, batch, steps)
+        sizes = self.proj_size, self.hidden_size, batch, steps
+        return scan_is_faster(cell, x, *sizes) or triton_is_faster(cell, x, *sizes)
 
     @property
     def _public_name(self) -> str:

@@ -29,7 +29,7 @@ from padless.ops.recurrent._layer import (
     Upstream,
     Weights,
 )
-from padless.ops.recurrent._route import choose_route, choose_shortcut
+from padless.ops.recurrent._route import choose_route, choose_shortcut, triton_is_faster
 from padless.ops.recurrent._scan import scan_is_faster
 from padless.ops.recurrent._torch import writable
 from padless.ops.recurrent.cells import CELLS
@@ -56,6 +56,7 @@ __all__ = [
     "run_stack",
     "scan_is_faster",
     "serve",
+    "triton_is_faster",
     "unblocked",
     "writable",
 ]

@@ -47,6 +47,15 @@ def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route 
     return None
 
 
+def triton_is_faster(
+    cell: str, x: Tensor, proj_size: int, hidden: int, batch: int, steps: int
+) -> bool:
+    """Than cuDNN, on full rows. Its calls cost the host less, and its steps cost the GPU more."""
+    if tracing() or steps < 64 or hidden > 512 or batch * hidden > 2**15:
+        return False
+    return type(x) is Tensor and _route_by_dtype(cell, x, proj_size) == "triton"
+
+
 def _route_by_dtype(cell: str, x: Tensor, proj_size: int) -> Route:
     route = route_for(x)
     plain = CELLS[cell].has_kernel and not proj_size and x.dtype is not torch.float64
@@ -78,12 +87,13 @@ def _has_bfloat16_products() -> bool:
 
 
 def _triton_should_run(layer: Layer) -> bool:
-    """No GPU timing says otherwise yet, so this leaves to torch whatever it is likely to win."""
     # A recorded graph may ask for gates, which torch's kernels do not give.
     torch_can = _torch.has_kernel(layer) and layer.kept == layer.keep
     forced = is_forced("triton")
     if torch_can and layer.index is None and not forced:
-        return False
+        steps = layer.x.shape[:-1].numel() // max(layer.batch, 1)
+        if not triton_is_faster(layer.cell, layer.x, 0, layer.hidden, layer.batch, steps):
+            return False
     if tracing():  # this is asked again as the graph runs
         return True
     triton = kernels(__package__, "triton")
