@@ -29,12 +29,13 @@ test-torch: .venv/test.installed
 	PADLESS_BACKEND=torch $(PYTEST) $(SPREAD) -m "not integration" \
 		tests/ops tests/nn tests/optim tests/ragged/test_along_rows.py $(ARGS)
 
-# The tests that take a back end, on the GPU kernels, through Triton's interpreter. Attention and
-# scan would only repeat test-torch.
+# The tests that take a back end, on the GPU kernels, through Triton's interpreter. scan has
+# none, and attention's are slow there, so two of its tests stand for the rest.
 test-triton: .venv/test.installed
 	PADLESS_BACKEND=triton TRITON_INTERPRET=1 $(PYTEST) $(SPREAD) \
-		--ignore tests/ops/test_attention.py --ignore-glob 'tests/ops/test_scan*.py' \
-		-k triton tests/ops tests/gpu tests/optim \
+		--ignore-glob 'tests/ops/test_scan*.py' \
+		-k "triton and (not test_attention.py or cross_attention or overwritten)" \
+		tests/ops tests/gpu tests/optim \
 		tests/nn/test_embedding_layers.py tests/nn/test_recurrent_cases.py $(ARGS)
 
 test-install: .venv/test.installed
