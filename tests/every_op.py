@@ -65,6 +65,15 @@ def output(layer, x):
     return layer(x)[0]
 
 
+def bags(table, x):
+    return table(classes_of(x))
+
+
+def next_ids(table, x):
+    rows = table(classes_of(x))
+    return padless.linear_topk(rows.values + x.values, table.weight, 3)[0]
+
+
 _MODELS = {
     "LSTM": (output, lambda: padless.nn.LSTM(WIDTH, WIDTH)),
     "RNN": (output, lambda: padless.nn.RNN(WIDTH, WIDTH)),
@@ -80,10 +89,21 @@ _MODELS = {
     "top-k": (topk, lambda: nn.Linear(WIDTH, CLASSES)),
     "along rows": (along_rows, lambda: nn.Linear(WIDTH, 2)),
 }
-OPS = list(_MODELS)
+_FROZEN = {
+    "frozen LSTM": (*_MODELS["LSTM"], None),
+    "frozen encoder": (*_MODELS["encoder"], None),
+    "int8 LSTM": (*_MODELS["LSTM"], torch.int8),
+    "int8 GRU": (output, lambda: nn.GRU(WIDTH, WIDTH, bidirectional=True), torch.int8),
+    "int8 bags": (bags, lambda: nn.EmbeddingBag(CLASSES, WIDTH), torch.int8),
+    "int8 top-k": (next_ids, lambda: nn.Embedding(4 * CLASSES, WIDTH), torch.int8),
+}
+TRAINABLE, OPS = list(_MODELS), [*_MODELS, *_FROZEN]
 
 
 def make_model(name):
+    if name in _FROZEN:
+        function, make_layer, dtype = _FROZEN[name]
+        return padless.freeze(Model(function, make_layer()), dtype)
     function, make_layer = _MODELS[name]
     return Model(function, make_layer())
 
@@ -93,7 +113,9 @@ def make_batch(lengths):
 
 
 def results(model, x):
-    """The output, and the gradients of a loss on it: the input's, and then the weights'."""
+    """The output and, unless the model is frozen, gradients: the input's, then the weights'."""
+    if not model.training:
+        return (model(x),)
     x = x.with_values(x.values.detach().requires_grad_())
     y = model(x)
     return y.detach(), *torch.autograd.grad(y.sin().sum(), [x.values, *model.parameters()])

@@ -5,6 +5,7 @@ import os
 
 import torch
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils import _pytree as pytree
 
 import padless
 from padless import Ragged, columns, nn, optim
@@ -201,9 +202,36 @@ def attention_calls():
     weighed |= {"attn_mask": floats(3, 3), "is_causal": False, "lengths": lengths}
     yield from calls(nn.MultiheadAttention(4, 2), given, weighed)
     layer = nn.TransformerEncoderLayer(4, 2, 3, dropout=0.0)
-    yield from calls(layer, {"src": x, "src_mask": floats(3, 3)})
+    yield from calls(layer, {"src": x, "src_mask": floats(3, 3)}, {"src": x, "is_causal": True})
     masked = {"src": padded, "src_key_padding_mask": torch.arange(3) >= lengths[:, None]}
     yield from calls(nn.TransformerEncoder(layer, 1), {"src": padded, "lengths": lengths}, masked)
+
+
+def frozen_calls():
+    def call(layer, dtype, **arguments):
+        served = padless.freeze(layer, dtype)
+        given = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        function, given = named(type(layer).__name__, lambda **given: served(**given), **given)
+        # Only the kernels round a recurrent layer's activations to int8 too.
+        function.rounds = dtype is torch.int8 and hasattr(layer, "hidden_size")
+        return function, given
+
+    h, c, lengths = floats(1, 3, 5), floats(1, 3, 5), torch.tensor(LENGTHS)
+    bags = {"input": ids(), "offsets": torch.tensor([0, 3, 4]), "per_sample_weights": floats(6)}
+    for dtype in (None, torch.int8):
+        yield call(nn.LSTM(4, 5), dtype, input=ragged(floats(6, 4)), hx=(h, c))
+        yield call(nn.GRU(4, 5), dtype, input=floats(4, 3, 4), hx=h, lengths=lengths)
+        yield call(nn.GRU(4, 5), dtype, input=packed())
+        yield call(nn.LSTMCell(4, 5), dtype, input=floats(3, 4), hx=(h[0], c[0]))
+        yield call(nn.Embedding(5, 4), dtype, input=ragged(ids()))
+        yield call(nn.EmbeddingBag(5, 4, mode="sum"), dtype, **bags)
+        yield call(
+            nn.TransformerEncoderLayer(4, 2, 3), dtype, src=ragged(floats(6, 4)), is_causal=True
+        )
+
+    table = padless.freeze(nn.Embedding(5, 4), torch.int8).weight
+    given = {"x": torch.randn(3, 4), "k": 3, "bias": torch.randn(5), "exclude": ragged(ids())}
+    yield named("linear_topk", lambda **given: padless.linear_topk(weight=table, **given), **given)
 
 
 def optimizer_call(kind, **options):
@@ -357,7 +385,7 @@ def table_calls():
 
 def public_calls():
     groups = [ragged_calls, along_row_calls, op_calls, module_calls, attention_calls]
-    groups += [optimizer_calls, column_calls, compat_calls, table_calls]
+    groups += [optimizer_calls, column_calls, compat_calls, table_calls, frozen_calls]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return [call for group in groups for call in group()]

@@ -214,6 +214,7 @@ def test_spoiled_arguments(function, arguments, monkeypatch):
             expected = outcome(function, arguments | change)
         assert not isinstance(expected, Exception), change
         tolerance = 0.05 if any(x.dtype == torch.bfloat16 for x in actual) else 1e-4
+        tolerance = max(tolerance, 0.02) if getattr(function, "rounds", False) else tolerance
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     assert not unclear - {None}, "\n".join(sorted(unclear - {None}))
 

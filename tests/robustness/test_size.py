@@ -66,8 +66,8 @@ def test_no_op_leaves_objects_behind_as_shapes_change(name):
 @pytest.mark.parametrize("name", OPS)
 def test_ten_times_the_rows_give_ten_times_the_results(name):
     model, x = make_model(name), make_batch([1, 0, 90, 7, 33, 250] * 4)
-    y, of_x, *of_weights = results(model, x)
-    expected = [torch.cat([y] * 10), torch.cat([of_x] * 10), *(10 * each for each in of_weights)]
+    once = results(model, x)
+    expected = [*(torch.cat([rows] * 10) for rows in once[:2]), *(10 * sums for sums in once[2:])]
     for actual, tenfold in zip(results(model, torch.cat([x] * 10)), expected, strict=True):
         assert_near(actual, tenfold)
 

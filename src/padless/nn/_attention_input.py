@@ -64,6 +64,7 @@ def read_masks(
     for_torch: bool = False,
 ) -> Masks:
     """`for_torch` leaves to torch every call that it can take."""
+    is_causal = bool(is_causal)  # torch takes None and numbers
     for mask in (attn_mask, padding_mask):
         if mask is not None:
             _check_mask(op, mask, query)
