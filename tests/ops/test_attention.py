@@ -322,3 +322,21 @@ def test_offsets_that_were_overwritten_are_refused(backend):
     q.offsets[1] = 9
     with raises_soon(ValueError, match="offsets must"):
         padless.attention(q, k, v)
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.integration)],
+)
+def test_compiled_code_that_saves_nothing_keeps_its_mask(compiler):
+    zeros = Ragged.from_lengths(torch.zeros(40, 1, 40), [40])
+    v = torch.eye(40)[:, None].requires_grad_()
+
+    def weights(v):
+        return padless.attention(zeros, zeros, zeros.with_values(v), dropout_p=0.5).values
+
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        out = torch.compile(weights, backend=compiler, fullgraph=True)(v)
+        out.backward(v.detach())
+    assert_near(v.grad[:, 0], out[:, 0].T)

@@ -34,8 +34,9 @@ def backward(call: Call, result: Result, out_grad: Tensor) -> Gradients:
         Gradients(q, k, v, bias),
         torch.get_num_threads(),
     )
-    dtype = call.q.dtype
-    return Gradients(q.to(dtype), k.to(dtype), v.to(dtype), bias)
+    if (dtype := call.q.dtype) is not torch.float32:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    return Gradients(q, k, v, bias)
 
 
 def _dropout(call: Call) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from padless import _torch as torch_names
 from padless._core.define import BackwardPass, define_op
+from padless._core.random import draw_seed
 from padless._core.route import Route, kernels, route_for, tracing
 from padless.ops.attention import _onnx, _reference, _torch
 from padless.ops.attention._call import Call, Gradients, Result, empty_result
@@ -22,7 +23,7 @@ def attend(call: Call) -> Tensor:
     if call.dropout_p:
         if route == "torch" and eager:
             return _torch.attention(call)  # its own dropout is far cheaper than a seeded mask
-        call = call._replace(seed=torch.randint(2**63 - 1, (), device=call.q.device))
+        call = call._replace(seed=draw_seed(call.q))
     if route == "reference" and (eager or torch_names.transformed()):
         return _reference.attention(call)
     return _forward(call).out
@@ -45,7 +46,7 @@ def _gradients(given: BackwardPass) -> Call:
     if given.grads.out is None:
         return wanted._replace(q=None, k=None, v=None, bias=None)
     found = _backward(call, Result(*given.saved), given.grads.out)
-    return wanted._replace(**found._asdict())
+    return wanted._replace(q=found.q, k=found.k, v=found.v, bias=found.bias)
 
 
 @define_op(
