@@ -77,3 +77,48 @@ def test_the_data_loader_pins_every_tensor(monkeypatch):
     batch = pin_memory({"bags": Ragged.from_list([[[7], [8, 9]]])})["bags"]
     assert pinned == [[7, 8, 9], [0, 1, 3], [0, 2]]
     assert batch.tolist() == [[[7], [8, 9]]]
+
+
+@pytest.mark.parametrize(
+    ("items", "dtype"),
+    [
+        ([7, -(2**63), True], torch.int64),
+        ([7, 0.5], torch.float32),
+        ([7, 2**63], torch.uint64),
+        ([0.1, 1e39], torch.float32),
+        ([0.1, np.float64(0.2)], torch.float64),
+        ([np.int32(7)], torch.int32),
+        ([np.float32(0.1)], torch.float32),
+        ([True, False], torch.bool),
+    ],
+    ids=str,
+)
+def test_long_lists_are_read_as_short_ones_are(items, dtype):
+    short, long = collate([items]), collate([items] * 40)
+    assert short.dtype == long.dtype == dtype
+    assert long.tolist() == short.tolist() * 40
+
+
+def test_rows_that_are_batches_become_two_levels():
+    rows = [[[1, 2], []], [], [[3]], [[], [4, 5]]]
+    assert collate([Ragged.from_list(row, dtype=torch.int32) for row in rows]).tolist() == rows
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [], [3], [4, 5]], [[[1], []], [], [[3]], [[4, 5]]]])
+def test_a_batch_is_a_dataset(rows):
+    def load(collate_fn):
+        return next(
+            iter(
+                DataLoader(
+                    Ragged.from_list(rows), batch_sampler=[[3, 1, -4]], collate_fn=collate_fn
+                )
+            )
+        )
+
+    def reverse(samples):
+        samples.reverse()
+        return collate(samples)
+
+    chosen = [rows[3], rows[1], rows[0]]
+    assert load(collate).tolist() == [row.tolist() for row in load(list)] == chosen
+    assert load(reverse).tolist() == chosen[::-1]

@@ -1,5 +1,6 @@
 """A `collate_fn` for `torch.utils.data.DataLoader`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
@@ -10,6 +11,7 @@ from torch.utils.data import default_collate
 
 from padless._core.checks import as_list
 from padless.ragged import _lists, _numbers
+from padless.ragged._indexing import ListedRows
 
 
 def collate(samples: Sequence[Any], *, dense: Collection[str | int] = ()) -> Any:
@@ -32,6 +34,8 @@ def collate(samples: Sequence[Any], *, dense: Collection[str | int] = ()) -> Any
         >>> batch["clicks"].tolist(), batch["label"]
         ([[4, 7], []], tensor([1, 0]))
     """
+    if type(samples) is ListedRows and not dense and (whole := samples.batch()) is not None:
+        return whole
     samples = as_list("collate", "samples", samples)
     if not samples:
         raise ValueError("collate: samples is empty, so the batch's structure is unknown.")
@@ -50,17 +54,11 @@ def _collate(op: str, samples: list[Any], dense: Collection[Any], unseen: set[An
     if fields is None:
         return _collate_leaves(op, samples)
 
-    records = [_fields(sample) or {} for sample in samples]
-    for number, record in enumerate(records):
-        if record.keys() != fields.keys():
-            raise ValueError(
-                f"{op}: sample 0 has the fields {list(fields)}, but sample {number} has "
-                f"{list(record)}."
-            )
+    columns = _columns(op, samples, fields)
     unseen.difference_update(fields)
     batch = {}
-    for name in fields:
-        column, where = [record[name] for record in records], f"{op}[{name!r}]"
+    for name, column in zip(fields, columns, strict=True):
+        where = f"{op}[{name!r}]"
         batch[name] = (
             _stack(where, column) if name in dense else _collate(where, column, dense, unseen)
         )
@@ -69,6 +67,26 @@ def _collate(op: str, samples: list[Any], dense: Collection[Any], unseen: set[An
     if isinstance(first, tuple) and not hasattr(first, "_fields"):
         return tuple(batch.values())
     return type(first)(**batch)
+
+
+def _columns(op: str, samples: list[Any], fields: Mapping[Any, Any]) -> list[list[Any]]:
+    """Each field of every sample. `fields` are those of the first."""
+    kind, *others = set(map(type, samples))
+    if not others and (kind is dict or issubclass(kind, tuple)):
+        if set(map(len, samples)) == {len(fields)}:
+            keys = fields if kind is dict else range(len(fields))
+            with contextlib.suppress(KeyError):
+                return [[sample[key] for sample in samples] for key in keys]
+    elif not others and not issubclass(kind, Mapping):
+        return [[getattr(sample, name) for sample in samples] for name in fields]
+    records = [_fields(sample) or {} for sample in samples]
+    for number, record in enumerate(records):
+        if record.keys() != fields.keys():
+            raise ValueError(
+                f"{op}: sample 0 has the fields {list(fields)}, but sample {number} has "
+                f"{list(record)}."
+            )
+    return [[record[name] for record in records] for name in fields]
 
 
 def _fields(sample: Any) -> Mapping[Any, Any] | None:
@@ -83,30 +101,44 @@ def _fields(sample: Any) -> Mapping[Any, Any] | None:
 
 
 def _collate_leaves(op: str, samples: list[Any]) -> Any:
-    if all(sample is None for sample in samples) or any(map(_holds_text, samples)):
+    kinds = set(map(type, samples))
+    if kinds == {type(None)} or _hold_text(samples):
         return samples
     if any(map(_lists.is_sequence, samples)):
         return _lists.from_list(op, samples, None, None)
-    for number, sample in enumerate(samples):
-        if sample is None:
-            raise TypeError(f"{op}: sample {number} is None.")
-        if isinstance(sample, Mapping):
-            raise TypeError(
-                f"{op}: sample 0 has no fields, but sample {number} has {list(sample)}."
-            )
-    if isinstance(samples[0], (int, np.integer, Decimal)):
+    if any(issubclass(kind, (type(None), Mapping)) for kind in kinds):
+        for number, sample in enumerate(samples):
+            if sample is None:
+                raise TypeError(f"{op}: sample {number} is None.")
+            if isinstance(sample, Mapping):
+                raise TypeError(
+                    f"{op}: sample 0 has no fields, but sample {number} has {list(sample)}."
+                )
+    if isinstance(samples[0], (int, np.integer, Decimal)) or kinds in ({np.float32}, {np.float64}):
         return _numbers.to_tensor(op, samples, None)
     return default_collate(samples)
 
 
-def _holds_text(sample: Any) -> bool:
-    for _ in range(32):  # a list may hold itself
-        if not (
-            isinstance(sample, list | np.ndarray) and _lists.is_sequence(sample) and len(sample)
-        ):
+def _hold_text(samples: list[Any]) -> bool:
+    """Whether any is a string, or a list or an array that begins with one at some depth."""
+    for _ in range(33):  # a list may hold itself
+        kinds = set(map(type, samples))
+        if any(issubclass(kind, (str, bytes)) for kind in kinds):
+            return True
+        if not any(issubclass(kind, (list, np.ndarray)) for kind in kinds):
             break
-        sample = sample[0]
-    return isinstance(sample, str | bytes)
+        samples = [
+            each[0]
+            for each in samples
+            if (isinstance(each, list) and each)
+            or (
+                isinstance(each, np.ndarray)
+                and each.dtype.kind in "OSTU"
+                and each.ndim
+                and len(each)
+            )
+        ]
+    return False
 
 
 def _stack(op: str, samples: list[Any]) -> Any:

@@ -140,6 +140,30 @@ def _one_row(batch: _ragged.Ragged, row: int) -> Any:
     return _between(batch.values, *batch.offsets[row : row + 2].tolist())
 
 
+class ListedRows(list[Tensor]):
+    """A batch's rows as a list of views, from which `collate` gets the batch back with no copy."""
+
+    def __init__(self, batch: _ragged.Ragged) -> None:
+        self._batch, self._rows = batch, batch.values.split_with_sizes(batch.lengths.tolist())
+        super().__init__(self._rows)
+
+    def batch(self) -> _ragged.Ragged | None:
+        """None if the list has been changed."""
+        same = len(self) == len(self._rows) and all(map(operator.is_, self, self._rows))
+        return self._batch if same else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def list_rows(batch: _ragged.Ragged, rows: Any) -> list[Any]:
+    """`[batch[row] for row in rows]`, gathered at once where they can be."""
+    values, rows = batch.values, list(rows)
+    if type(values) is Tensor and not values.requires_grad and set(map(type, rows)) == {int}:
+        return ListedRows(batch[rows])
+    return [batch[row] for row in rows]
+
+
 def _between(values: Any, start: int, end: int) -> Any:
     """`values[start:end]`, as a view."""
     if not torch.compiler.is_compiling():

@@ -26,12 +26,54 @@ def from_list(
         values = _from_items(op, list(chain.from_iterable(rows)), dtype, ragged_dims, depth)
         return _ragged.Ragged.from_lengths(values, [len(row) for row in rows])
 
+    if len(kinds) == 1 and (found := _join_alike(op, rows, dtype, ragged_dims)) is not None:
+        return found
+
     rows = [_as_row(op, number, row, dtype, depth) for number, row in enumerate(rows)]
     lengths = [_ragged.count_items(op, row) for row in rows]
     values = _join(op, rows)
     for _ in range((ragged_dims or 1) - 1 - _depth(values)):
         values = _split_features(op, values)
     return _ragged.Ragged.from_lengths(values, lengths)
+
+
+def _join_alike(
+    op: str, rows: list[Any], dtype: torch.dtype | None, ragged_dims: int | None
+) -> _ragged.Ragged | None:
+    """Rows of one type and dtype, joined with a few reads of each. None for any others.
+
+    The join itself checks their shapes, and the general way says what is wrong with them.
+    """
+    kind = type(rows[0])
+    if torch.compiler.is_compiling() or kind not in (Tensor, np.ndarray, _ragged.Ragged):
+        return None
+    nested = kind is _ragged.Ragged
+    parts = [row._values for row in rows] if nested else rows
+    if ragged_dims not in (None, 1 + nested) or (nested and set(map(type, parts)) != {Tensor}):
+        return None
+    if len({part.dtype for part in parts}) > 1 or parts[0].dtype == object:
+        return None
+    try:
+        lengths = [part.shape[0] for part in parts]
+        if not any(lengths):
+            return None
+        joined = np.concatenate(parts) if kind is np.ndarray else torch.cat(parts)
+    except (IndexError, RuntimeError, ValueError):
+        return None
+    convert: Any = _numbers.to_tensor if kind is np.ndarray else _numbers.cast
+    values = convert(op, joined, dtype)
+    if nested:
+        return _join_offsets(values, [row._offsets for row in rows])
+    return _ragged.Ragged.from_lengths(values, np.array(lengths))
+
+
+def _join_offsets(values: Tensor, offsets: list[Tensor]) -> _ragged.Ragged:
+    """A batch of two levels, from the joined values of its rows and the offsets of each."""
+    counts = np.array([each.shape[0] - 1 for each in offsets])
+    # The differences of the joined offsets are the lengths, but for one between each two rows.
+    places = np.arange(counts.sum()) + np.repeat(np.arange(len(counts)), counts)
+    lengths = torch.cat(offsets).diff()[torch.from_numpy(places)]
+    return _ragged.Ragged.from_lengths(_ragged.Ragged.from_lengths(values, lengths), counts)
 
 
 def _as_row(op: str, number: int, row: Any, dtype: torch.dtype | None, depth: int) -> Any:
@@ -90,7 +132,7 @@ def _may_nest(row: Any) -> bool:
 
 
 def is_sequence(item: Any) -> bool:
-    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
 
 
 def _depth(values: Any) -> int:

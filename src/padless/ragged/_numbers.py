@@ -1,11 +1,15 @@
 """Turning Python's and NumPy's numbers into a tensor, with none changed in silence."""
 
+import struct
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_QUICK_KINDS = (float, np.int64, np.int32, np.float64, np.float32)
+_FEWEST_ITEMS = 32
 
 
 def to_tensor(op: str, items: Any, dtype: torch.dtype | None) -> Tensor:
@@ -66,7 +70,8 @@ def _convert(op: str, items: Any, dtype: torch.dtype | None, wanted: Any = None)
             return torch.from_numpy(items)
         if items and isinstance(items[0], Tensor):
             return torch.stack(items)
-        values = torch.as_tensor(items, dtype=dtype)
+        values = _from_one_kind(items) if dtype is None else None
+        values = torch.as_tensor(items, dtype=dtype) if values is None else values
         if wanted is not None and dtype is None and values.is_floating_point():
             return torch.as_tensor(items, dtype=wanted)  # not by way of float32
         return values
@@ -77,6 +82,22 @@ def _convert(op: str, items: Any, dtype: torch.dtype | None, wanted: Any = None)
             f"{op}: the items must all be numbers of at most 64 bits, nested equally deeply, got "
             f"{items[:8]!r:.80} ({error}). To turn strings into ids, use padless.columns."
         ) from error
+
+
+def _from_one_kind(items: list[Any]) -> Tensor | None:
+    """What `torch.as_tensor` gives, in a fraction of its time, for the usual lists of numbers."""
+    if torch.compiler.is_compiling() or len(items) < _FEWEST_ITEMS:
+        return None
+    kind = type(items[0])
+    if kind is int:
+        try:
+            return torch.tensor(np.frombuffer(struct.pack(f"{len(items)}q", *items), np.int64))
+        except (struct.error, TypeError):  # one is not an integer, or is too large
+            return None
+    if kind not in _QUICK_KINDS or len(set(map(type, items))) > 1:
+        return None
+    dtype = torch.get_default_dtype() if kind is float else None
+    return torch.tensor(np.fromiter(items, kind, len(items)), dtype=dtype)
 
 
 def _wide_integers(items: Any) -> Tensor | None:

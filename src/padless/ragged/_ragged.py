@@ -245,6 +245,10 @@ class Ragged(Operators, Steps, Walkable):
     def __len__(self) -> int:
         return self._offsets.shape[0] - 1
 
+    def __getitems__(self, rows: Iterable[int]) -> list[Any]:
+        """How a DataLoader asks for the samples of one batch."""
+        return _indexing.list_rows(self, rows)
+
     def __iter__(self) -> Iterator[Any]:
         return iter([self.lengths] if is_asked_for_batch_size() else self.unbind())
 

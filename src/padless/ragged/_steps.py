@@ -33,7 +33,9 @@ class Steps:
             >>> Ragged.from_list([[7, 8, 9], [], [5]]).positions().tolist()
             [[0, 1, 2], [], [0]]
         """
-        return self.with_values(_coordinates("Ragged.positions", self)[1])
+        op = "Ragged.positions"
+        count = _ragged.count_items(op, self.values)
+        return self.with_values(segments.steps_in_rows(self._rechecked(op)[0], count))
 
     def row_ids(self: Any) -> _ragged.Ragged:
         """For each item, the number of its row, as int64."""

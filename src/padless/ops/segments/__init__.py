@@ -36,6 +36,7 @@ from padless.ops.segments._rows import (
     row_ids,
     running_sum,
     search_rows,
+    steps_in_rows,
 )
 from padless.ops.segments.along import along_rows
 
@@ -67,6 +68,7 @@ __all__ = [
     "search_rows",
     "select_items",
     "step_positions",
+    "steps_in_rows",
     "to_device",
     "to_grid",
     "with_spare_row",

@@ -1,5 +1,7 @@
 """Checks on offsets and lengths, which work both eagerly and inside a traced graph."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,9 @@ from padless._core.late_errors import await_checks, check_contents
 from padless.ops.segments import _onnx
 from padless.ops.segments._host_copies import known_to_be_equal
 from padless.ops.segments._rows import running_sum
+
+# Up to this many numbers, a list is quicker to check than a tensor.
+_FEW = 128
 
 
 def checked_offsets(op: str, offsets: Tensor, total: int) -> tuple[Tensor, int | None]:
@@ -100,6 +105,10 @@ def _rows_at(level: int) -> str:
 
 
 def _check_offsets(op: str, offsets: Tensor, total: int) -> int:
+    if type(offsets) is Tensor and 1 < offsets.numel() <= _FEW and not _torch.intercepted():
+        bounds = offsets.tolist()
+        if bounds[0] == 0 and bounds[-1] == total and bounds == sorted(bounds):
+            return max(map(operator.sub, bounds[1:], bounds))
     start, end = int(offsets[0]), int(offsets[-1])
     if start != 0:
         raise ValueError(f"{op}: offsets must start at 0, but position 0 holds {start}.")

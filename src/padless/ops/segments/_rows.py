@@ -9,6 +9,9 @@ from padless import _torch
 from padless._core.define import define_op
 from padless._core.late_errors import await_checks
 
+# NumPy's ops start sooner than torch's, and use one thread.
+_MOST_FOR_NUMPY = 2**15
+
 
 def running_sum(lengths: Tensor) -> Tensor:
     """The offsets of rows of these lengths, which are not checked."""
@@ -59,6 +62,16 @@ def coordinates(offsets: Tensor, total: int | None = None) -> tuple[Tensor, Tens
     rows = row_ids(offsets, total)
     items = torch.arange(rows.shape[0], device=offsets.device)
     return rows, items - offsets.index_select(0, rows)
+
+
+def steps_in_rows(offsets: Tensor, total: int) -> Tensor:
+    """For each item, its step within its row. The offsets have been checked."""
+    eager = type(offsets) is Tensor and not (torch.compiler.is_compiling() or _torch.intercepted())
+    if not (eager and offsets.is_cpu and total <= _MOST_FOR_NUMPY):
+        return coordinates(offsets, total)[1]
+    bounds = offsets.numpy()
+    starts = torch.from_numpy(bounds[:-1].repeat(bounds[1:] - bounds[:-1]))
+    return torch.arange(total, device=offsets.device).sub_(starts)
 
 
 def padded_width(lengths: Tensor) -> int:
