@@ -9,12 +9,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
 from padless._core.checks import Integers, check_choice, check_probability
+from padless._core.route import tracing
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,
     check_lstm_options,
+    contiguous_input,
     read_state,
     unchecked_state,
     weight_reader,
@@ -49,17 +51,66 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         if not isinstance(x, Tensor):
             return None
         route = choose_shortcut(cell, x, self.proj_size, x is input)
-        if route == "torch" and kind is not Ragged and self._beats_torch(cell, input, x):
-            route = None
         if self._has_unusual_weights():
             route = "torch"
-        if route == "cpu" and kind is not PackedSequence:
+        elif route and kind is Tensor and x.ndim == 2 and x.is_cpu and not tracing():
+            return self._as_batch_of_one(cell, theirs, x, hx)
+        elif route == "cpu" and kind is not PackedSequence:
             return self._serve(cell, x, input if kind is Ragged else None, hx)
+        elif route == "torch" or (route == "cpu" and not CELLS[cell].has_kernel):
+            route = None if kind is Ragged or self._beats_torch(cell, input, x) else "torch"
         if route != "torch" or kind is Ragged or self._has_options():
             return None
+        if kind is Tensor and (found := self._by_torch_kernel(cell, x, hx)) is not None:
+            return found
         # In evaluation mode torch's layer would run cuDNN without a backward pass.
         usable = self.training or not (x.is_cuda and torch.is_grad_enabled())
         return self._by_torch(theirs, input, hx) if usable and self._weights_fit(cell) else None
+
+    def _as_batch_of_one(self, cell: str, theirs: Any, x: Tensor, hx: Any) -> Any:
+        axis, has_c = int(not self.batch_first), CELLS[cell].has_c
+        try:
+            if hx is not None:
+                if has_c and type(hx) not in (tuple, list):
+                    return None
+                hx = tuple(each.unsqueeze(1) for each in hx) if has_c else hx.unsqueeze(1)
+            found = self._shortcut(cell, theirs, x.unsqueeze(axis), hx)
+        except TORCH_REFUSALS:
+            return None
+        if found is None:
+            return None
+        output, state = found
+        state = (state[0].squeeze(1), state[1].squeeze(1)) if has_c else state.squeeze(1)
+        return output.squeeze(axis), state
+
+    def _by_torch_kernel(self, cell: str, x: Tensor, hx: Any) -> tuple[Any, Any] | None:
+        """The usual call on a CPU, without the Python of torch's layer, which repeats ours."""
+        if not x.is_cpu or self.proj_size or tracing():
+            return None
+        shape, layers, hidden = x.shape, self.num_layers, self.hidden_size
+        if len(shape) != 3 or shape[2] != self.input_size:
+            return None
+        own, weights, both = _torch.own_parameters(self), [], bool(self.bidirectional)
+        for name, expected in _shapes(cell, self.input_size, hidden, 0, layers, 1 + both):
+            weight = own.get(name)
+            if type(weight) is nn.Parameter and weight.shape == expected and weight.is_cpu:
+                weights.append(weight)
+            elif self.bias or len(expected) == 2:
+                return None
+        has_c, sizes = CELLS[cell].has_c, (layers * (1 + both), shape[not self.batch_first], hidden)
+        if hx is None:
+            zeros = torch.zeros(*sizes, dtype=x.dtype, device=x.device)
+            hx = (zeros, zeros) if has_c else zeros
+        elif unchecked_state(hx, has_c, sizes) is None:
+            return None
+        if x.dtype is not weights[0].dtype and not _torch.any_autocast():
+            return None
+        options = self.bias, layers, self.dropout, self.training, both, self.batch_first
+        try:
+            output, *state = CELLS[cell].torch.layer(x, hx, weights, *options)  # type: ignore[union-attr]
+        except TORCH_REFUSALS:
+            return None
+        return writable(output), tuple(state) if has_c else state[0]
 
     def _weights_fit(self, cell: str) -> bool:
         """oneDNN does not check their shapes, and reads past the end of one that is too small."""
@@ -97,11 +148,13 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
             return None  # the long way takes more input, and explains what it does not take
         return output if packed else writable(output), state
 
-    def _serve(self, cell: str, x: Tensor, rows: Ragged | None, hx: Any) -> tuple[Any, Any] | None:
+    def _serve(self, cell: str, x: Any, rows: Ragged | None, hx: Any) -> tuple[Any, Any] | None:
         shape, layers, hidden = x.shape, self.num_layers, self.hidden_size
         if len(shape) != (3 if rows is None else 2) or shape[-1] != self.input_size:
             return None
         if self.training and (self.recurrent_dropout or (self.dropout and layers > 1)):
+            return None
+        if (x := contiguous_input(x)) is None:
             return None
         layout: Layout
         if rows is not None:

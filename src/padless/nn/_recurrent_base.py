@@ -143,6 +143,13 @@ def read_state(
     return h0, c0
 
 
+def contiguous_input(x: Tensor) -> Tensor | None:
+    """`x` for `serve`, copied if it is strided. None if it has no elements to copy."""
+    if x.layout is not torch.strided:
+        return None
+    return x if x.is_contiguous() else x.contiguous() if x.untyped_storage().nbytes() else None
+
+
 def unchecked_state(hx: Any, has_c: bool, shape: tuple[int, ...]) -> tuple[Any, Any] | None:
     """`h0` and `c0` for `serve`, whose kernel checks all but their shape; None if that is wrong."""
     if hx is None:

@@ -1,39 +1,112 @@
 """LSTMCell, GRUCell and RNNCell: one step of the same layers."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from padless import _torch
-from padless._core.checks import check_choice, check_floats, check_same_device
+from padless._core.checks import check_choice, check_floats
+from padless._core.dtypes import autocasts, result_dtype
+from padless._core.route import route_for, tracing
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,
     check_lstm_options,
+    contiguous_input,
     read_state,
     unchecked_state,
     weight_reader,
 )
 from padless.ops.recurrent import CELLS, Layer, Result, Weights, choose_shortcut, run_layer, serve
 
+_TORCH_STEPS: dict[str, Any] = {
+    "lstm": torch.lstm_cell,
+    "gru": torch.gru_cell,
+    "rnn_tanh": torch.rnn_tanh_cell,
+    "rnn_relu": torch.rnn_relu_cell,
+}
+_has_bfloat16_products = functools.cache(_torch.has_bfloat16_products)
+_RNN_CELLS = {"tanh": "rnn_tanh", "relu": "rnn_relu"}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# In training the kernels' autograd node is Python, and one step gives their products no lead. They
+# win it back on the gates, from this many rows and units. torch's 16-bit products are many times
+# slower on a CPU that has no instructions for them, so there this many multiplications are enough.
+_FEWEST_ROWS, _FEWEST_UNITS, _FEWEST_MULTIPLIES = 128, 2**14, 2**18
+
 
 class _Cell(RecurrentModule, nn.RNNCellBase):
     def _step(self, op: str, cell: str, theirs: Any, x: Any, hx: Any) -> Any:
         """`forward`. `theirs` is torch's class of this cell."""
-        route = choose_shortcut(cell, x, 0, True) if isinstance(x, Tensor) else None
-        if self._has_unusual_weights() or not (self.input_size and self.hidden_size):
-            route = "torch"
-        if route == "cpu" and (found := self._serve(cell, x, hx)) is not None:
-            return found
-        if route == "torch" and not self._has_options():
-            try:
-                return theirs.forward(self, x, hx)
-            except TORCH_REFUSALS:
-                pass  # the long way explains what it does not take
+        found = None
+        if not (self.input_size and self.hidden_size):
+            found = self._by_torch(cell, theirs, x, hx)
+        elif type(x) is Tensor and not tracing() and route_for(x) == "cpu":
+            found = self._on_cpu(cell, theirs, x, hx)
+        elif self._has_unusual_weights() or (
+            isinstance(x, Tensor) and choose_shortcut(cell, x, 0, True) == "torch"
+        ):
+            found = self._by_torch(cell, theirs, x, hx)
+        return self._run(op, cell, x, hx) if found is None else found
 
+    def _on_cpu(self, cell: str, theirs: Any, x: Tensor, hx: Any) -> Any:
+        """The step without the op, whose Python outweighs a small one. None if the op is to run."""
+        mixed = _torch.any_autocast() and autocasts(x) and x.dtype in _FLOATS
+        dtype = result_dtype(x) if mixed else x.dtype
+        if (mixed or dtype is torch.float32) and not torch.is_grad_enabled():
+            if self._has_unusual_weights():
+                return self._by_torch(cell, theirs, x, hx)
+            if _torch.observed():
+                return None
+            if mixed:
+                return _to(self._serve(cell, x.float(), _to(hx, torch.float32)), dtype)
+            return self._serve(cell, x, hx)
+        rows, hidden = x.numel() // self.input_size, self.hidden_size
+        if dtype is torch.float32 or (dtype is torch.bfloat16 and _has_bfloat16_products()):
+            repays = rows >= _FEWEST_ROWS and rows * hidden >= _FEWEST_UNITS
+        else:
+            multiplies = rows * CELLS[cell].gates * hidden * (self.input_size + hidden)
+            repays = multiplies >= _FEWEST_MULTIPLIES and dtype in _FLOATS and (mixed or rows >= 8)
+        if repays and not self._has_unusual_weights():
+            return None
+        # Under autocast torch's results have the dtype of the state that it is given.
+        found = self._by_torch(cell, theirs, x, hx, dtype)
+        return _to(found, dtype) if mixed else found
+
+    def _by_torch(self, cell: str, theirs: Any, x: Any, hx: Any, dtype: Any = None) -> Any:
+        """torch's step, or None for a call that it cannot take, or cannot be trusted with."""
+        if self._has_options():
+            return None
+        own, hidden, kind = _torch.own_parameters(self), self.hidden_size, CELLS[cell]
+        try:
+            weights = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
+        except KeyError:
+            weights = self._weights("")[:4]
+        try:
+            if _torch.jit_tracing():
+                return theirs.forward(self, x, hx)
+            if not _fit(weights, kind.gates * hidden, self.input_size, hidden):
+                return None
+            if type(x) is not Tensor:
+                return theirs.forward(self, x, hx)
+            # torch's own forward would spend as long again on finding the weights.
+            if unbatched := x.ndim == 1:
+                x, hx = x.unsqueeze(0), hx if hx is None else _each(Tensor.unsqueeze, hx)
+            if hx is None:
+                zeros = torch.zeros(x.shape[0], hidden, dtype=dtype or x.dtype, device=x.device)
+                hx = (zeros, zeros) if kind.has_c else zeros
+            elif (hx[0].ndim != 2 or hx[1].ndim != 2) if kind.has_c else hx.ndim != 2:
+                return None
+            found = _TORCH_STEPS[cell](x, hx, *weights) if x.ndim == 2 else None
+            return _each(Tensor.squeeze, found) if unbatched else found
+        except TORCH_REFUSALS:
+            return None
+
+    def _run(self, op: str, cell: str, x: Any, hx: Any) -> Any:
+        """The way that takes every call, or says what is wrong with it."""
         shape = check_floats(op, "input", x).shape
         if len(shape) not in (1, 2):
             raise ValueError(f"{op}: input must have 1 or 2 dimensions, got shape {list(shape)}.")
@@ -45,25 +118,31 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
             h0, c0 = (None if each is None else each.view(1, batch, hidden) for each in given)
         layer = self._layer(cell, x.view(1, batch, shape[-1]), batch, self._weights(""), h0, c0)
         self._check_weights(op, layer, layer.weights[0], "", self.input_size)
+        for name, weight in _torch.own_parameters(self).items():
+            if weight is not None and weight.is_sparse:
+                check_floats(op, name, weight)
         _, h, c, _, _ = run_layer(layer)
         # Copies, because truncated backpropagation calls `detach_`, which a view refuses.
         h = torch.view_copy(h, state)
         return h if c is None else (h, torch.view_copy(c, state))
 
-    def _serve(self, cell: str, x: Tensor, hx: Any) -> Any:
+    def _serve(self, cell: str, x: Any, hx: Any) -> Any:
         shape, has_c = x.shape, CELLS[cell].has_c
-        if len(shape) != 2 or shape[1] != self.input_size:
+        if len(shape) not in (1, 2) or shape[-1] != self.input_size:
             return None
-        batch, hidden = shape[0], self.hidden_size
+        batch, hidden = shape[0] if len(shape) == 2 else 1, self.hidden_size
+        sizes = (batch, hidden) if len(shape) == 2 else (hidden,)
         # The kernel counts a state's elements, so needs no dimension for the direction.
-        if (state := unchecked_state(hx, has_c, (batch, hidden))) is None:
+        if (state := unchecked_state(hx, has_c, sizes)) is None:
             return None
         try:
             weights = weight_reader("", self.bias, self.peephole)(_torch.own_parameters(self))
         except KeyError:
             return None
-        layer = self._layer(cell, x[None], batch, weights, *state)
-        h, c = x.new_empty(batch, hidden), x.new_empty(batch, hidden) if has_c else None
+        if (x := contiguous_input(x)) is None:
+            return None
+        layer = self._layer(cell, x.view(1, batch, shape[-1]), batch, weights, *state)
+        h, c = x.new_empty(*sizes), x.new_empty(*sizes) if has_c else None
         # The one step's output is the final h.
         if serve(layer, (), Result(h, h, c)) is None:
             return None
@@ -83,6 +162,31 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
             cell_clip=clip,
             forget_bias=forget,
         )
+
+
+def _fit(weights: Any, rows: int, inputs: int, hidden: int) -> bool:
+    """torch reads past its list of gates if a weight has too few rows, broadcasts a short bias, and
+    takes uninitialized memory for the product with a meta weight.
+    """
+    w_ih, w_hh, b_ih, b_hh = weights
+    if w_ih.shape != (rows, inputs) or w_hh.shape != (rows, hidden) or w_ih.is_meta or w_hh.is_meta:
+        return False
+    if b_ih is None and b_hh is None:
+        return True
+    return b_ih.shape == b_hh.shape == (rows,) and not (b_ih.is_meta or b_hh.is_meta)
+
+
+def _each(change: Any, state: Any) -> Any:
+    """`change(tensor, 0)` of a tensor, or of each of a pair."""
+    return change(state, 0) if isinstance(state, Tensor) else tuple(change(s, 0) for s in state)
+
+
+def _to(state: Any, dtype: torch.dtype) -> Any:
+    """A tensor or a pair of them in `dtype`. Anything else is left for a check to find."""
+    if type(state) is tuple and len(state) == 2:
+        return _to(state[0], dtype), _to(state[1], dtype)
+    converts = type(state) is Tensor and state.dtype is not dtype and state.dtype in _FLOATS
+    return state.to(dtype=dtype) if converts else state
 
 
 class LSTMCell(_Cell):
@@ -165,21 +269,12 @@ class RNNCell(_Cell):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_choice("RNNCell", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        check_choice("RNNCell", "nonlinearity", nonlinearity, _RNN_CELLS)
         super().__init__(input_size, hidden_size, bias, 1, device, dtype)
         self.nonlinearity = nonlinearity
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        for name, weight in _torch.own_parameters(self).items():
-            # torch would multiply by a meta weight, and return uninitialized memory.
-            if isinstance(weight, Tensor) and (weight.is_meta or weight.is_sparse):
-                x, w = (
-                    check_floats("RNNCell", "input", input),
-                    check_floats("RNNCell", name, weight),
-                )
-                check_same_device("RNNCell", name, w, "input", x)
-        try:
-            return nn.RNNCell.forward(self, input, hx)  # type: ignore[arg-type]
-        except TORCH_REFUSALS:
-            check_choice("RNNCell", "nonlinearity", self.nonlinearity, ("tanh", "relu"))
-        return self._step("RNNCell", f"rnn_{self.nonlinearity}", nn.RNNCell, input, hx)
+        if (cell := _RNN_CELLS.get(self.nonlinearity)) is None:
+            check_choice("RNNCell", "nonlinearity", self.nonlinearity, _RNN_CELLS)
+        found = self._by_torch(cell, nn.RNNCell, input, hx)  # type: ignore[arg-type]
+        return self._run("RNNCell", cell, input, hx) if found is None else found  # type: ignore[arg-type]

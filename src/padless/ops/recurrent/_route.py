@@ -41,7 +41,11 @@ def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route 
     usual = dtype is torch.float32 and not proj_size
     route = route_for(x) if usual else _route_by_dtype(cell, x, proj_size)
     if route == "cpu":
-        return route if usual and is_plain_inference() else None
+        if usual and is_plain_inference():
+            return route
+        if not CELLS[cell].has_kernel:  # `serve` has its forward pass, and the op has not
+            return "torch"
+        return "torch" if dense and not usual and _too_few_to_convert(x) else None
     if route == "torch" or (route == "triton" and dense and not is_forced("triton")):
         return "torch"
     return None
@@ -74,11 +78,14 @@ def _torch_wins_in_16_bits(layer: Layer) -> bool:
     x = layer.x
     if tracing() or autocasts(x) or not _torch.takes_as_it_is(layer):
         return False
-    too_few_to_repay = x.numel() < 8 * x.shape[-1]
     several_steps = x.dim() == 3 and x.numel() > layer.batch * x.shape[-1]
     onednn = several_steps and cast(TorchKernels, CELLS[layer.cell].torch).onednn
     wide_enough = x.dtype == torch.bfloat16 and layer.batch >= 16
-    return too_few_to_repay or (onednn and wide_enough and _has_bfloat16_products())
+    return _too_few_to_convert(x) or (onednn and wide_enough and _has_bfloat16_products())
+
+
+def _too_few_to_convert(x: Tensor) -> bool:
+    return x.ndim > 0 and x.numel() < 8 * x.shape[-1] and not autocasts(x)
 
 
 @functools.cache
