@@ -309,3 +309,19 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("mask", [None, "causal", "padding"])
+def test_short_attention_is_one_kernel_in_inference(backend, batch_first, rows, mask):
+    ours, theirs = (m.eval() for m in twins("MultiheadAttention", 12, 2, batch_first=batch_first))
+    x = torch.randn((rows, WIDTH, 12) if batch_first else (WIDTH, rows, 12))
+    padding = PADDING[:rows] if mask == "padding" else None
+    given = x, x, x, padding, False, CAUSAL if mask == "causal" else None
+    with torch.no_grad(), mock.patch("padless.nn._attention.attend", wraps=attend) as op:
+        actual, expected = ours(*given)[0], theirs(*given)[0]
+    if padding is not None:
+        expected = expected.masked_fill((padding if batch_first else padding.T)[..., None], 0)
+    assert_near(actual, expected)
+    assert backend.name not in CPU_BUILDS or not op.called

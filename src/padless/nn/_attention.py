@@ -12,6 +12,7 @@ from padless._core.checks import Integers, check_probability, differ
 from padless._core.dtypes import widened
 from padless.nn._attention_input import Unpadded, check_input, read_masks, read_rows, zero_padding
 from padless.nn._module import Module
+from padless.nn._short_layer import attend_if_short, may_be_short
 from padless.ops import segments
 from padless.ops.attention import Call, attend
 from padless.ragged import Ragged, with_same_rows
@@ -54,6 +55,15 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         if dense and need_weights and (attn_mask is not None or not is_causal):
             given = key_padding_mask, True, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *given)  # type: ignore[arg-type]
+        if (
+            dense
+            and query is key is value
+            and key_padding_mask is attn_mask is None
+            and not need_weights
+        ):
+            short = not query.is_nested and may_be_short(query)  # type: ignore[arg-type, union-attr]
+            if short and (out := attend_if_short(self, query, None, bool(is_causal))) is not None:  # type: ignore[arg-type]
+                return out, None
         first, out_weight = self.batch_first, output_weight(self)
         check_input(_OP, "query", query, self.embed_dim, out_weight)
         if key is not query or value is not key or not self.kdim == self.vdim == self.embed_dim:
@@ -84,6 +94,11 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
             values = read_rows(_OP, "value", value, first, lengths, masks.padding)
 
         flat = queries.rows.values, keys.rows.values, values.rows.values
+        if queries is keys is values and not need_weights and masks.attn_mask is None:
+            x, offsets = flat[0], keys.rows.offsets
+            out = attend_if_short(self, x, offsets, masks.causal) if may_be_short(x) else None
+            if out is not None:
+                return queries.like_input(out), None
         call = self._call_for(*flat, queries.rows.offsets, keys.rows.offsets, masks.causal)
         weights = None
         if need_weights or masks.attn_mask is not None:

@@ -1,5 +1,6 @@
 """What the attention modules are called with: which masks the op can stand in for, and the rows."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,9 +11,12 @@ from padless import _torch
 from padless._core.checks import Integers, check_floats, check_same_device
 from padless._core.dtypes import result_dtype
 from padless._core.onnx import exporting
-from padless._core.route import route_for, tracing
+from padless._core.route import eager_cpu_kernels, is_plain_inference, route_for, tracing
 from padless.ops import segments
 from padless.ragged import Ragged, unpad
+
+_FEWEST_ITEMS = 9
+_MOST_REMEMBERED = 256  # the steps of a causal mask that is kept to compare with
 
 
 class Masks(NamedTuple):
@@ -87,7 +91,9 @@ def read_masks(
                 f"{op}: the key padding mask must have a flag for each key, in the shape "
                 f"{list(grid)}, got {list(padding_mask.shape)}."
             )
-    fusable: Any = batched and not for_torch and (padding_mask is not None or _beats_torch(query))
+    fusable: Any = batched and not for_torch
+    if fusable and padding_mask is None:
+        fusable = _beats_torch(query) and ((is_causal and attn_mask is None) or not _is_tiny(query))
     if fusable and (is_causal or attn_mask is not None):
         fusable = query.shape[time] == key.shape[time]
         # As in torch, the hint is believed unless there is padding too.
@@ -149,7 +155,12 @@ def _beats_torch(x: Tensor) -> bool:
     dtype = result_dtype(x)
     if dtype == torch.float64 or (dtype == torch.bfloat16 and _torch.has_bfloat16_products()):
         return False
-    return route_for(x, has_triton=False) == "cpu" and not exporting()
+    return route_for(x, has_triton=False) == "cpu" and not (tracing() and exporting())
+
+
+def _is_tiny(x: Tensor) -> bool:
+    """Whether the op's Python would outweigh its gain. Plain inference has a kernel for these."""
+    return not (tracing() or is_plain_inference()) and x.numel() < _FEWEST_ITEMS * x.shape[-1]
 
 
 def _can_read(x: Tensor) -> bool:
@@ -167,7 +178,15 @@ def _hidden(mask: Tensor) -> tuple[Tensor, Tensor | bool]:
 def _is_causal(mask: Tensor, steps: int) -> Tensor | bool:
     if mask.shape != (steps, steps) or mask.requires_grad:
         return False
+    if mask.is_cpu and type(mask) is Tensor and eager_cpu_kernels() and steps <= _MOST_REMEMBERED:
+        return torch.equal(mask, _remembered_causal_mask(steps, mask.dtype))
     return (mask == _causal_mask(steps, steps, mask, mask.device)).all()
+
+
+@functools.lru_cache(maxsize=32)
+def _remembered_causal_mask(steps: int, dtype: torch.dtype) -> Tensor:
+    like = torch.empty(0, dtype=dtype, device="cpu")
+    return _causal_mask(steps, steps, like, like.device)
 
 
 def _causal_mask(queries: int, keys: int, like: Tensor | None, device: torch.device) -> Tensor:
@@ -176,14 +195,18 @@ def _causal_mask(queries: int, keys: int, like: Tensor | None, device: torch.dev
     return like.new_full((queries, keys), -math.inf).triu(1)
 
 
-def _read_padding(mask: Tensor) -> tuple[Tensor, Tensor]:
+def _read_padding(mask: Tensor) -> tuple[Tensor, Any]:
     """What a key padding mask hides, and whether that is only the starts and ends of rows.
 
     A hidden item between real ones is no padding, and its own result may be wanted.
     """
     hidden, only_hides = _hidden(mask)
-    starts = (hidden[:, :-1] & ~hidden[:, 1:]).sum(1) + (~hidden[:, :1]).sum(1)
-    return hidden, (starts <= 1).all() & only_hides
+    # NumPy's ops take a third of the time of torch's.
+    by_numpy = hidden.is_cpu and type(hidden) is Tensor and eager_cpu_kernels()
+    flags: Any = hidden.numpy() if by_numpy else hidden
+    starts = (flags[:, :-1] & ~flags[:, 1:]).sum(1) + (~flags[:, :1]).sum(1)
+    at_ends = (starts <= 1).all()
+    return hidden, bool(at_ends and only_hides) if by_numpy else at_ends & only_hides
 
 
 class Unpadded(NamedTuple):
@@ -228,7 +251,8 @@ def read_rows(
         values, offsets, _ = unpad(op, x, lengths, batch_first)
         places = segments.coordinates(offsets, values.shape[0])
     elif padding is not None:
-        offsets, places = segments.running_sum((~padding).sum(1)), (~padding).nonzero().unbind(1)  # type: ignore[assignment]
+        real = ~padding
+        offsets, places = segments.running_sum(real.sum(1)), real.nonzero().unbind(1)  # type: ignore[assignment]
         values = segments.from_grid(x, *places, batch_first)
     else:
         offsets, places = _equal_offsets(*grid, x.device), None

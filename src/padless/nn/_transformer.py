@@ -13,7 +13,7 @@ from padless._core.route import tracing
 from padless.nn._attention import MultiheadAttention, output_weight, weights_of
 from padless.nn._attention_input import Masks, check_input, read_masks, read_rows, zero_padding
 from padless.nn._module import Module
-from padless.nn._short_layer import run_if_short
+from padless.nn._short_layer import may_be_short, run_if_short
 from padless.ops.attention import attend
 from padless.ops.dropout_add import dropout, dropout_add
 from padless.ragged import Ragged
@@ -81,10 +81,10 @@ class TransformerEncoderLayer(Module, nn.TransformerEncoderLayer):
 
         given = read_rows(op, "src", src, first, lengths, masks.padding)
         x, offsets = given.rows.values, given.rows.offsets
-        short = (
-            None if masks.attn_mask is not None else run_if_short(self, x, offsets, masks.causal)
+        own = (
+            masks.attn_mask is None and may_be_short(x) and _is_plain(attention, MultiheadAttention)
         )
-        if short is not None:
+        if own and (short := run_if_short(self, x, offsets, masks.causal)) is not None:
             return given.like_input(short)
         norm1, norm2, drop1, drop2 = (
             parts["norm1"],
