@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from padless.bench import __main__ as bench
-from padless.bench import linear_cross_entropy
+from padless.bench import drop_in, linear_cross_entropy
 from padless.bench._harness import check_agreement
 from padless.bench._next_item import Histories
 from padless.bench._workloads import read_lengths
@@ -121,3 +121,11 @@ def test_bad_arguments_are_explained(tmp_path, capsys, text, args, message):
     with pytest.raises(SystemExit):
         bench.main([*args, "--lengths", str(path)])
     assert message in capsys.readouterr().err
+
+
+def test_each_kind_of_layer_is_timed_beside_torchs(monkeypatch, capsys):
+    smallest = {case.name: case for case in reversed(drop_in.CASES)}
+    monkeypatch.setattr(drop_in, "CASES", list(smallest.values()))
+    bench.main(["drop_in", "--seconds", "0.001"])
+    output = capsys.readouterr().out
+    assert all(output.count(f"| {name}, ") == 2 for name in smallest)

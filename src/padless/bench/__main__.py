@@ -18,6 +18,7 @@ SUITES = [
     "recurrent_options",
     "scan",
     "serving",
+    "drop_in",
     "torch_backend",
     "scaling",
     "embedding_bag",
