@@ -245,6 +245,12 @@ sparse_values = _find("torch", "Tensor._values", lambda x: x.coalesce().values()
 sparse_count = _find("torch", "Tensor._nnz", lambda x: sparse_values(x).shape[0])
 set_coalesced = _find("torch", "Tensor._coalesced_", lambda x, coalesced: x)
 _new_sparse = _find("torch", "ops.aten._sparse_coo_tensor_with_dims_and_tensors.default", False)
+# Whether `torch.sparse_coo_tensor` is known not to warn that its checks are off.
+_QUIET_SPARSE = torch.__version__ >= "2.13"
+
+
+def _is_eager(x: Tensor) -> bool:
+    return type(x) is Tensor and not (torch.compiler.is_compiling() or intercepted())
 
 
 def sparse_rows(
@@ -252,10 +258,10 @@ def sparse_rows(
 ) -> Tensor:
     """A sparse tensor of `rows`, which are not checked. Coalesced rows are distinct and ascend."""
     indices, size = rows.unsqueeze(0), list(shape)
-    if _new_sparse is False:
-        return torch.sparse_coo_tensor(
-            indices, values, size, check_invariants=False, is_coalesced=coalesced
-        )
+    # The public function takes a third of the time, but no tracer can follow it.
+    if _new_sparse is False or (_QUIET_SPARSE and _is_eager(values)):
+        options: Any = {"check_invariants": False, "is_coalesced": coalesced}
+        return torch.sparse_coo_tensor(indices, values, size, device=values.device, **options)
     kind = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
     return _new_sparse(1, len(size) - 1, size, indices, values, **kind, is_coalesced=coalesced)
 

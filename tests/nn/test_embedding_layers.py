@@ -186,3 +186,42 @@ def test_nested_input_trains(layout, options):
     out = layer(torch.nested.nested_tensor([IDS[0], IDS[1, :1]], layout=layout))
     sum(row.sum() for row in out.unbind()).backward()
     assert layer.weight.grad.to_dense().flatten().tolist() == [1, 1, 0, 0, 2, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_only_a_swapped_layer_keeps_torchs_repeated_rows(cpu_kernels, name):
+    built, theirs = twins(name, torch.randn(9, 2), freeze=False, sparse=True)
+    swapped = padless.accelerate(copy.deepcopy(theirs))
+    for layer in (built, swapped, theirs):
+        layer(IDS).sum().backward()
+        assert_near(layer.weight.grad.to_dense(), built.weight.grad.to_dense())
+    assert [layer.weight.grad._nnz() for layer in (built, swapped, theirs)] == [5, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        ((IDS[0], torch.tensor([0, 2, 1])), ValueError, "offsets must not decrease"),
+        ((IDS[0], torch.tensor([0, 4])), ValueError, "offsets must not decrease"),
+        ((IDS + 1,), IndexError, "id 9 at position 5"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_swapped_sparse_layer_names_bad_input(mode, inputs, error, message):
+    with pytest.raises(error, match=message):
+        padless.accelerate(nn.EmbeddingBag(9, 5, mode=mode, sparse=True))(*inputs)
+
+
+@pytest.mark.parametrize("order", [1.0, 2.0, 3.0, float("inf")])
+@pytest.mark.parametrize("width", [1, 7, 64, 301])
+def test_max_norm_on_many_ids_rewrites_as_torch_does(order, width):
+    table, ids = torch.randn(30, width) * torch.rand(30, 1), torch.randint(25, (5, 8))
+    ours, theirs = (
+        part.Embedding.from_pretrained(table.clone(), max_norm=0.7, norm_type=order)
+        for part in (padless.nn, nn)
+    )
+    with pytest.raises(IndexError, match="id 30 at position 40"):
+        ours(torch.cat([ids.flatten(), torch.tensor([30])]))
+    assert torch.equal(ours.weight, table)
+    assert torch.equal(ours(ids), theirs(ids))
+    assert torch.equal(ours.weight, theirs.weight)

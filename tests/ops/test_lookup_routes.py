@@ -170,3 +170,34 @@ def test_updates_match_the_reference(monkeypatch, kind, options, dtype, sparse, 
         for _ in range(3):
             optimizer.step()
     assert_near(*tables)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_short_bags_of_every_width_are_summed_exactly(backend, dtype):
+    lengths = [*torch.randint(4, (60,)).tolist(), 257, 1, 2]
+    ids = random_bags(lengths, 9, backend.device)
+    rows = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    for width in [5, 36] if INTERPRETED else range(1, 280, 5):
+        table = torch.randint(-3, 4, (9, width)).float()
+        expected = torch.zeros(len(lengths), width).index_add(0, rows, table[ids.values.cpu()])
+        actual = embedding_bag(ids, table.to(backend.device, dtype), "sum")
+        assert torch.equal(actual.cpu(), expected.to(dtype)), width
+
+
+@pytest.mark.parametrize("bad", [-1, 9, 2**62, -(2**63)])
+@pytest.mark.parametrize("position", [0, 100, 299])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_bad_id_among_short_bags_is_named(cpu_kernels, mode, position, bad):
+    ids = random_bags([2] * 150, 9)
+    ids.values[position] = bad
+    with pytest.raises(IndexError, match=f"id {bad} at position {position} "):
+        embedding_bag(ids, torch.ones(9, 32), mode)
+
+
+def test_one_table_on_the_cpu_skips_the_op(cpu_kernels, monkeypatch):
+    monkeypatch.setattr("padless.ops.embedding.run", None)
+    table, weights = five_rows(), torch.ones(2, 2, requires_grad=True)
+    embedding_bag(torch.tensor([[0, 1], [1, 4]]).T, table, "sum", weights=weights).sum().backward()
+    embedding(IDS, table, sparse=True).sum().backward()
+    assert table.grad.flatten().tolist() == [1, 3, 0, 0, 3]
+    assert weights.grad.tolist() == [[1, 10], [10, 10000]]

@@ -12,6 +12,7 @@ from padless._backend import CPU_BUILDS, backend_for, native
 
 # Below this, torch's allocator reuses memory by itself.
 _SMALLEST_POOLED = 2**20
+_CPU = torch.device("cpu")
 
 
 def pooled_empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -22,7 +23,7 @@ def pooled_empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Te
     """
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED or backend_for("cpu") not in CPU_BUILDS:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # by position it parses slowly
     memory = _torch.from_dlpack(native().scratch_tensor([(size + 3) // 4]))
     empty: Any = torch.empty(0, dtype=dtype, device="cpu")  # the stubs of `set_` require strides
     return empty.set_(memory.untyped_storage(), 0, shape)

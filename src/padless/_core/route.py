@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from padless import _native, _torch
 from padless._backend import CPU_BUILDS, backend_for, backend_of
@@ -47,12 +48,12 @@ def kernels(package: str, route: Route) -> ModuleType:
 
 def tracing() -> bool:
     """Whether a graph is being recorded, in which no size may depend on a tensor's contents."""
-    return torch.compiler.is_compiling() or _torch.jit_tracing()
+    return is_compiling() or _torch.jit_tracing()
 
 
 def eager_cpu_kernels() -> ModuleType | None:
     """The extension module, if it serves the CPU and nothing traces, transforms or watches ops."""
-    if torch.compiler.is_compiling() or _torch.intercepted():
+    if is_compiling() or _torch.intercepted():
         return None
     return _native.load(name) if (name := backend_for("cpu")) in CPU_BUILDS else None
 
@@ -69,7 +70,9 @@ def is_batched(grad: Tensor | None) -> bool:
 
 def needs_reference_backward(*grads: Tensor | None) -> bool:
     """Whether a backward pass is batched, or will itself be differentiated."""
-    return torch.is_grad_enabled() or any(map(is_batched, grads))
+    if torch.is_grad_enabled() or _torch.functorch_active():
+        return True
+    return any(grad is not None and _torch.is_legacy_batched(grad) for grad in grads)
 
 
 @functools.cache

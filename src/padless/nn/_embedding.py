@@ -10,7 +10,7 @@ from padless import _torch
 from padless._core.checks import as_integers, check_storage
 from padless._core.dtypes import FLOAT_DTYPES
 from padless._core.memory import prefer_huge_pages
-from padless.nn._module import Module, was_accelerated
+from padless.nn._module import ORIGINAL, Module
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.segments import checked_offsets
 from padless.ops.tables import (
@@ -23,6 +23,7 @@ from padless.ops.tables import (
     try_bags_on_cpu,
     try_embedding,
     try_embedding_bag,
+    try_sparse_bags,
 )
 from padless.ragged import Ragged, in_outer_rows, innermost, with_same_rows
 
@@ -54,7 +55,7 @@ class Embedding(Module, nn.Embedding):
                     self.padding_idx,
                     self.sparse,
                     self.scale_grad_by_freq,
-                    self.sparse and was_accelerated(self),
+                    ORIGINAL in self.__dict__,  # swapped by `accelerate`
                 )
                 if out is not None:
                     return out
@@ -156,6 +157,9 @@ def _pool_bags(layer: EmbeddingBag, ids: Any, table: Tensor, offsets: Any, weigh
     op, options = "EmbeddingBag", (layer.padding_idx, layer.sparse, layer.scale_grad_by_freq)
     if layer.max_norm is None:
         given = op, ids, offsets, layer.include_last_offset, table, layer.mode, weights, *options
+        as_torch = layer.sparse and ORIGINAL in layer.__dict__ and not layer.scale_grad_by_freq
+        if as_torch and (out := try_sparse_bags(*given[1:8])) is not None:
+            return out
         out = try_bags_on_cpu(*given)
         if out is not None or (out := try_embedding_bag(*given)) is not None:
             return out

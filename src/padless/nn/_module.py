@@ -8,10 +8,6 @@ from padless._core.late_errors import check_errors
 ORIGINAL = "_class_before_padless"
 
 
-def was_accelerated(layer: nn.Module) -> bool:
-    return ORIGINAL in layer.__dict__
-
-
 class Module(nn.Module):
     """A layer whose weights are not saved while a GPU may still have an error to report."""
 

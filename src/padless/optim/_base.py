@@ -67,7 +67,13 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+        if set_to_none and not (torch.compiler.is_compiling() or _torch.observed()):
+            # torch's own spends longer on its mark for the profiler than a small step takes.
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = None
+        else:
+            super().zero_grad(set_to_none)
         self._stepper.zero_grad(type(self).__name__, set_to_none)
 
     def release(self) -> None:

@@ -27,6 +27,16 @@ from padless.optim._sparse import as_plain_tensor
 States = MutableMapping[Tensor, Any]
 
 
+# A step reads its group up to three times, and checking the options is a tenth of a small one.
+_remembered_rule = functools.lru_cache(maxsize=64)(rules.make_rule)
+
+
+def _is_constant(option: object) -> bool:
+    if type(option) is tuple:
+        return all(map(_is_constant, option))
+    return type(option) in (float, int, bool) or option is None
+
+
 class Change(NamedTuple):
     """A parameter's next step. Its state is untouched until `commit`, in case it is refused."""
 
@@ -59,7 +69,9 @@ class Group:
             self._rate, lr = lr, 1.0
         # As in torch, only the first rate must not be negative. A schedule may round below 0.
         lr = rules.real_number(op, "lr", lr)
-        rule = rules.make_rule(op, rule_name, **self._options | {"lr": abs(lr)})
+        options = self._options | {"lr": abs(lr)}
+        make = _remembered_rule if all(map(_is_constant, options.values())) else rules.make_rule
+        rule = make(op, rule_name, **options)
         self.rule = rule._replace(lr=lr) if lr < 0 else rule
 
     def signature(self) -> object:
@@ -200,4 +212,4 @@ def _count(steps: int, beside: Tensor | None = None) -> Tensor:
         return torch.full((), steps, dtype=torch.float64, device=beside.device)
     # torch's float32 would stop counting at 2^24.
     dtype = torch.float32 if steps < 2**24 else torch.float64
-    return torch.full((), steps, dtype=dtype, device="cpu")
+    return torch.scalar_tensor(steps, dtype=dtype, device="cpu")

@@ -67,6 +67,8 @@ def mode_number(op: str, mode: str) -> int:
 def padding_row(op: str, padding_idx: int | None, rows: int) -> int:
     if padding_idx is None:
         return UNSET
+    if type(padding_idx) is int and 0 <= padding_idx < rows:
+        return padding_idx
     if not is_integer(padding_idx):
         raise TypeError(f"{op}: padding_idx must be an integer or None, got {padding_idx!r}.")
     row = padding_idx if isinstance(padding_idx, int) else operator.index(padding_idx)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from padless import _torch
 from padless._backend import CPU_BUILDS, backend_for, backend_of, is_forced
@@ -25,9 +26,11 @@ from padless.ops.tables._int8 import try_int8
 from padless.ops.tables._lookup import differentiate
 from padless.ops.tables._one import PLAIN_TYPES, record_rows
 
-# The CPU kernels repay the cost of a call above this many ids if there is a gradient to sum, and
-# otherwise above this many elements, when huge pages under the result begin to count.
+# The CPU kernels sum a dense gradient faster above this many ids, and gather the rows faster above
+# this many elements, when huge pages under the result begin to count.
 _MOST_IDS, _MOST_ELEMENTS = 4096, 2**21
+# The same for a 16-bit gradient, and for the elements of a bag's sparse one before they are merged.
+_MOST_16_BIT_IDS, _MOST_UNMERGED = 1024, 2**19
 
 _ID_DTYPES, _WIDE_DTYPES = (torch.int64, torch.int32), (torch.float32, torch.float64)
 
@@ -39,39 +42,41 @@ def try_embedding(
     padding_idx: int | None,
     sparse: bool,
     by_frequency: bool,
-    may_repeat: bool = False,
+    as_torch: bool = False,
 ) -> Tensor | None:
     """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet.
 
-    With `may_repeat`, a sparse gradient on the CPU may be torch's, which costs nothing to make.
+    With `as_torch`, a sparse or 16-bit gradient on the CPU is torch's too, where that is faster.
     """
     # A small lookup takes torch 4 us, so the usual case asks as little as it can.
     if type(ids) is not Tensor or type(table) not in PLAIN_TYPES or is_compiling():
         return try_int8(ids, None, False, table, EACH, None, padding_idx)
     if ids.is_nested or _torch.jit_tracing():
         return None
-    ours = False  # whether the gradient has to be
-    if sparse or table.dtype not in _WIDE_DTYPES:
-        if table.dtype not in FLOAT_DTYPES:
-            return None
-        ours = table.requires_grad and torch.is_grad_enabled()
+    if (dtype := table.dtype) not in FLOAT_DTYPES or table.layout is not torch.strided:
+        return None
+    trains = torch.is_grad_enabled() and table.requires_grad
+    ours = trains and (sparse or dtype not in _WIDE_DTYPES)  # whether the gradient has to be
     if table.is_cpu and ids.is_cpu and backend_for("cpu") in CPU_BUILDS:
-        if ours and may_repeat and table.dtype in _WIDE_DTYPES and id(table) not in owners:
+        count = ids.numel()
+        if ours and as_torch and (sparse or count <= _MOST_16_BIT_IDS) and not _is_owned(table):
             ours = False
-        elif ids.numel() > _MOST_IDS and _kernels_repay(ids, table):
-            return None
+        elif count > _MOST_IDS and table.ndim == 2 and table.is_contiguous():
+            if count * table.shape[1] > _MOST_ELEMENTS:
+                return None
+            ours = trains
     elif ours or (ids := _ids_for_torch(op, ids, table)) is None:
         return None
     try:
         if not ids.is_contiguous():
             check_storage(op, "ids", ids)
-        if padding_idx is None and not (sparse or by_frequency or ours):
-            return torch.embedding(table, ids)
         padding = UNSET if padding_idx is None else padding_row(op, padding_idx, table.shape[0])
+        if not trains:
+            return torch.embedding(table, ids)
         if not ours:
             counted = by_frequency and ids.numel() > 0  # torch's CUDA kernel fails on no ids
             return torch.embedding(table, ids, padding, counted, sparse)
-        if eager_cpu_kernels() is None or not table.is_contiguous():
+        if eager_cpu_kernels() is None:
             return None
         rows = torch.embedding(table.detach(), ids)
     except (IndexError, RuntimeError, TypeError):
@@ -79,24 +84,23 @@ def try_embedding(
     return record_rows(op, rows, ids, table, padding, bool(sparse), by_frequency)
 
 
+def _is_owned(table: Tensor) -> bool:
+    """Whether an optimizer updates it in the backward pass, which takes our node."""
+    return bool(owners) and id(table) in owners
+
+
 def _ids_for_torch(op: str, ids: Tensor, table: Tensor) -> Tensor | None:
     """Where the CPU kernels are not in use, the ids that torch may be given, if it is to run."""
     backend = backend_of(table)
     if backend == "reference" or (backend == "triton" and is_forced("triton")):
         return None
-    if ids.dtype not in _ID_DTYPES or table.layout is not torch.strided:
+    if ids.dtype not in _ID_DTYPES:
         return None
     if not on_device(table):
         return ids if ids.is_cpu else None
     if ids.device != table.device or ids.is_sparse or table.ndim != 2 or _is_watched():
         return None
     return safe_ids(op, check_storage(op, "ids", ids), table.shape[0])
-
-
-def _kernels_repay(ids: Tensor, table: Tensor) -> bool:
-    if not table.is_contiguous() or table.ndim != 2:  # they would copy the whole table
-        return False
-    return needs_grad(table) or ids.numel() * table.shape[1] > _MOST_ELEMENTS
 
 
 def try_embedding_bag(
@@ -149,6 +153,38 @@ def try_embedding_bag(
         node: Any = out.grad_fn
         node.register_prehook(functools.partial(_before_backward, op, table, spec, has_last))
     return out
+
+
+def try_sparse_bags(
+    ids: Any, offsets: Any, has_last: bool, table: Any, mode: str, weights: Any, padding_idx: Any
+) -> Tensor | None:
+    """A few bags on the CPU with torch's sparse gradient, which is quicker to make than ours."""
+    if type(ids) is not Tensor or type(table) is not Parameter or padding_idx is not None:
+        return None
+    if weights is not None or mode not in ("sum", "mean") or not torch.is_grad_enabled():
+        return None
+    if eager_cpu_kernels() is None or table.dtype is not torch.float32 or _is_owned(table):
+        return None
+    try:
+        total = ids.numel()
+        if not (0 < total * table.shape[1] <= _MOST_UNMERGED and table.is_cpu and ids.is_cpu):
+            return None
+        if not (ids.is_contiguous() and table.is_contiguous()):
+            return None
+        if offsets is None and ids.ndim == 2:
+            starts = torch.arange(0, total, ids.shape[1], device=ids.device)
+            ids, offsets, has_last = ids.view(-1), starts, False
+        elif ids.ndim != 1 or not _are_sound(offsets, total, has_last):
+            return None
+        number = SUM if mode == "sum" else MEAN
+        return torch.embedding_bag(table, ids, offsets, False, number, True, None, has_last)[0]
+    except (IndexError, RuntimeError, TypeError):
+        return None  # our op says what is wrong
+
+
+def _are_sound(offsets: Any, total: int, has_last: bool) -> bool:
+    readable = type(offsets) is Tensor and offsets.is_cpu and offsets.is_contiguous()
+    return readable and offsets.ndim == 1 and offsets_rise(offsets, total, has_last)
 
 
 def _fit(op: str, table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from padless import _torch
+from padless._core.checks import check_storage
 from padless._core.define import BackwardPass
 from padless._core.route import eager_cpu_kernels, needs_reference_backward
 from padless.ops.tables import _cpu, _handover, _lookup
@@ -41,18 +42,22 @@ def try_bags_on_cpu(
         return try_int8(ids, offsets, has_last, table, known, weights, padding_idx)
     if (kernel := eager_cpu_kernels()) is None:
         return None
-    records = torch.is_grad_enabled()
-    if weights is not None and (type(weights) is not Tensor or (records and weights.requires_grad)):
+    if weights is not None and type(weights) not in PLAIN_TYPES:
         return None
     if offsets is not None and type(offsets) is not Tensor:
         return None
+    records = torch.is_grad_enabled() and (
+        table.requires_grad or (weights is not None and weights.requires_grad)
+    )
     try:
+        if not ids.is_contiguous():
+            ids = check_storage(op, "ids", ids).contiguous()
         rows, width = table.shape
         bags = ids.shape[0] if offsets is None else offsets.numel() - has_last
         number = MODES[mode]
         padding = UNSET if padding_idx is None else padding_row(op, padding_idx, rows)
         argmax = whole = None
-        if records := records and table.requires_grad:
+        if records:
             if number in (MAX, MIN):
                 argmax = ids.new_empty(bags, width, dtype=torch.int32)
             if offsets is None or not has_last or offsets.dtype is not torch.int64:
@@ -67,8 +72,8 @@ def try_bags_on_cpu(
         return out
     if offsets is None:
         ids, weights = ids.view(-1), None if weights is None else weights.view(-1)
-    saved = ids, offsets if whole is None else whole, weights, argmax
-    return _record(table, (out, saved, op, number, padding, sparse, by_frequency))
+    saved = ids, offsets if whole is None else whole, argmax
+    return _record(table, weights, (out, saved, op, number, padding, sparse, by_frequency))
 
 
 def record_rows(
@@ -81,48 +86,57 @@ def record_rows(
     by_frequency: bool,
 ) -> Tensor:
     """`rows`, which are `table[ids]` from outside autograd, with the kernels' backward pass."""
-    saved = (ids if ids.ndim == 1 else ids.reshape(-1)).contiguous(), None, None, None
-    return _record(table, (rows, saved, op, EACH, padding, sparse, by_frequency))
+    saved = (ids if ids.ndim == 1 else ids.reshape(-1)).contiguous(), None, None
+    return _record(table, None, (rows, saved, op, EACH, padding, sparse, by_frequency))
 
 
-def _record(table: Tensor, lookup: tuple[Any, ...]) -> Tensor:
+def _record(table: Tensor, weights: Tensor | None, lookup: tuple[Any, ...]) -> Tensor:
     if _handover.owners:
         _handover.check_use(lookup[2], [table], [lookup[5]])
-    return _apply(table, lookup)
+    return _apply(table, weights, lookup)
 
 
 class TableLookup(torch.autograd.Function):
     """Gives the op's backward pass to a result that is already made."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, lookup: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, lookup: tuple[Any, ...]) -> Tensor:
         out, saved, *ctx.options = lookup
         ctx.shape = table.shape
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
+        # A table that is not saved is free to change before the backward pass.
+        ctx.save_for_backward(*saved, weights, table if ctx.needs_input_grad[1] else None)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, None]:
-        ids, offsets, weights, argmax = ctx.saved_tensors
+    def backward(ctx: Any, grad: Any) -> tuple[Any, Any, None]:
+        ids, offsets, argmax, weights, table = ctx.saved_tensors
         (op, mode, padding, sparse, by_frequency), (rows, width) = ctx.options, ctx.shape
         if grad is None:
-            return None, None
+            return None, None, None
         if grad.ndim != 2:
             grad = grad.reshape(ids.shape[0], width)
-        spec = Lookup(0, ids, offsets, weights, mode, padding)
-        call = LookupCall(op, [None], [rows], [width], [spec], [sparse], 0.0, by_frequency, True)
+        lookups = [Lookup(0, ids, offsets, weights, mode, padding)]
+        call = LookupCall(op, [table], [rows], [width], lookups, [sparse], 0.0, by_frequency, True)
+        of_table, of_weights, _ = ctx.needs_input_grad
         if _handover.owners or not eager_cpu_kernels() or needs_reference_backward(grad):
-            flags: Any = [True], [Lookup(0, False, False, False)]  # type: ignore[arg-type]
-            wanted = call._replace(tables=flags[0], lookups=flags[1])
-            given = BackwardPass(call, [argmax], (grad, None), wanted, ctx)
-            return _lookup.backward(given).tables[0], None
-        if sparse:
-            (found,) = _cpu.sparse_gradients(call, grad.contiguous(), argmax, [True])
-            return _torch.sparse_rows(*found, ctx.shape), None
-        out = grad.new_empty(rows, width)
-        _cpu.dense_gradients(call, grad.contiguous(), argmax, [out])
-        return out, None
+            flags = [Lookup(0, False, False, of_weights)]  # type: ignore[arg-type]
+            wanted = call._replace(tables=[of_table], lookups=flags)
+            found = _lookup.backward(BackwardPass(call, [argmax], (grad, None), wanted, ctx))
+            return (
+                found.tables[0] if of_table else None,
+                found.lookups[0].weights if of_weights else None,
+                None,
+            )
+        grad, table_grad, weights_grad = grad.contiguous(), None, None
+        if of_weights:
+            _cpu.weight_gradients(call, grad, [weights_grad := torch.empty_like(weights)])
+        if of_table and sparse:
+            (pair,) = _cpu.sparse_gradients(call, grad, argmax, [True])
+            table_grad = _torch.sparse_rows(*pair, ctx.shape)
+        elif of_table:
+            _cpu.dense_gradients(call, grad, argmax, [table_grad := grad.new_empty(rows, width)])
+        return table_grad, weights_grad, None
 
 
 _apply = _torch.quick_apply(TableLookup)
