@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
 from padless._core.checks import Integers, check_choice, check_probability
+from padless._core.dtypes import autocasts, result_dtype
 from padless._core.route import tracing
 from padless.nn._recurrent_base import (
     TORCH_REFUSALS,
@@ -51,6 +52,9 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         if not isinstance(x, Tensor):
             return None
         route = choose_shortcut(cell, x, self.proj_size, x is input)
+        if x.is_cuda and type(x) is Tensor and autocasts(x) and not _torch.jit_tracing():
+            # torch's layer runs cuDNN in float16, whichever dtype autocast has been given.
+            route = route if result_dtype(x) == torch.float16 else None
         if self._has_unusual_weights():
             route = "torch"
         elif route and kind is Tensor and x.ndim == 2 and x.is_cpu and not tracing():
