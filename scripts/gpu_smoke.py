@@ -100,6 +100,19 @@ def given_gradients(random: Random) -> list[Tensor]:
     return [table]
 
 
+def softmax_loss(random: Random, **options: Any) -> list[Tensor]:
+    inputs = x, weight, bias = [random(*s).requires_grad_() for s in [(5, 24), (1500, 24), (1500,)]]
+    targets = torch.tensor([3, -100, 1499, 0, 3], device=x.device)
+    loss = padless.linear_cross_entropy(x, weight, targets, bias, label_smoothing=0.1, **options)
+    return with_gradients(random, [loss], inputs)
+
+
+def top_k(random: Random) -> list[Tensor]:
+    x, weight, bias = random(3, 24), random(1500, 24), random(1500)
+    seen = Ragged.from_lengths(torch.randint(1500, (900,)), [0, 899, 1]).to(x.device)
+    return list(padless.linear_topk(x, weight, 10, bias, exclude=seen))
+
+
 def bad_id(random: Random) -> list[Tensor]:
     table = random(50, 24)
     try:
@@ -128,6 +141,9 @@ CASES: dict[str, tuple[torch.dtype, Case]] = {
     "dense Adam": (float32, partial(step, optim.Adam, sparse=False, eps=0.1)),
     "step in backward": (float32, partial(step, optim.RowwiseAdagrad, step_in_backward=True)),
     "sparse SGD": (float32, given_gradients),
+    "softmax loss": (bfloat16, partial(softmax_loss, reduction="none")),
+    "sampled loss": (float32, partial(softmax_loss, negatives=[3, 8, 8, 70])),
+    "top-k": (float32, top_k),
     "bad id": (float32, bad_id),
 }
 

@@ -69,6 +69,18 @@ def steps(dtype, size):
     update_rows(rule, 1, table, initial_state(rule, table), rows, table.grad)
 
 
+def softmax_loss(dtype, size, **options):
+    shapes = [(size, 8), (99, 8), (99,)]
+    x, weight, bias = inputs = [torch.zeros(s, dtype=dtype, requires_grad=True) for s in shapes]
+    loss = padless.linear_cross_entropy(x, weight, torch.zeros(size).long(), bias, **options)
+    torch.autograd.grad(loss, inputs, loss)
+
+
+def top_k(dtype, size):
+    x, seen = torch.zeros(size, 8, dtype=dtype), Ragged.from_list([[0]] * size)
+    padless.linear_topk(x, x.new_zeros(5000, 8), size, x.new_zeros(5000), exclude=seen)
+
+
 # Each takes a size that must not matter to the compiler, and between them they launch every kernel.
 # The kernels do not run, so their results hold whatever was in memory.
 CALLS = [
@@ -77,6 +89,9 @@ CALLS = [
     partial(bags, torch.bfloat16, 32, optim.RowwiseAdagrad, True, mode="max", max_norm=1.0),
     partial(bags, torch.float32, 64, optim.Adagrad, False, weighted=True),
     partial(steps, torch.float64),
+    partial(softmax_loss, torch.bfloat16, reduction="none", label_smoothing=0.1),
+    partial(softmax_loss, torch.float32, negatives=[1, 2], sparse=True),
+    partial(top_k, torch.float16),
     partial(attention, torch.bfloat16, 128, 0.1),
     partial(recurrent, "lstm", torch.float16, 256, "batch_first", OPTIONS),  # a team
     partial(recurrent, "lstm", torch.bfloat16, 64, "ragged", ["bias"]),  # one member

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOLERANCE, also_on_torch, assert_near, raises_soon, strided
+from support import INTERPRETED, TOLERANCE, also_on_torch, assert_near, raises_soon, strided
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -19,8 +19,9 @@ REDUCTIONS = ["mean", "sum", "none"]
 
 @pytest.fixture
 def device(backend, monkeypatch):
-    """The back end's device. The torch back end gets chunks of a few scores."""
+    """The back end's device. The torch and Triton back ends get chunks of a few scores."""
     monkeypatch.setattr(projection, "chunk_shape", lambda x, rows: (37, 5 + rows // 3))
+    monkeypatch.setattr(projection, "whole_rows", lambda items, *_: min(items, 5 + items // 3))
     return backend.device
 
 
@@ -82,7 +83,7 @@ def test_the_reference_is_torchs_loss_over_each_items_classes(negatives, smoothi
 
 
 @given(
-    items=st.sampled_from([2, 9, 70, 210]),
+    items=st.sampled_from([2, 9] if INTERPRETED else [2, 9, 70, 210]),
     rows=st.sampled_from([7, 97, 400]),
     width=st.sampled_from([1, 8, 19, 32]),
     negatives=st.sampled_from([None, None, 12, 130]),
@@ -130,6 +131,15 @@ def test_each_way_to_share_the_work_is_right_and_repeats(backend, items, rows, w
     for actual, again, right in zip(first, second, expected, strict=True):
         assert_near(actual, right)
         assert torch.equal(actual, again)
+
+
+@pytest.mark.parametrize(
+    ("rows", "negatives"),
+    [(1100, None), (17_000, None), pytest.param(50, 1100, marks=pytest.mark.large)],
+)
+def test_many_classes_and_features(device, rows, negatives):
+    arguments = problem(3, rows, 130, negatives, device=device)
+    assert_right(arguments | {"label_smoothing": 0.1})
 
 
 def test_a_16_bit_tables_gradient_is_summed_in_parts(backend, monkeypatch):
@@ -379,6 +389,7 @@ def test_autocast_takes_16_bit_items_and_a_float32_table(device, negatives, dtyp
     assert_right(arguments, 2e-2, under_autocast)
 
 
+@pytest.mark.large
 def test_a_scaled_float16_gradient_does_not_underflow(backend):
     arguments = problem(2000, dtype=torch.float16, device=backend.device)
     arguments["weight"].data *= 1e-3

@@ -2,7 +2,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import KERNELS, TOLERANCE, also_on_torch, assert_near, raises_soon, strided
+from support import (
+    INTERPRETED,
+    KERNELS,
+    TOLERANCE,
+    also_on_torch,
+    assert_near,
+    raises_soon,
+    strided,
+)
 
 from padless import Ragged, linear_topk
 from padless._core import projection
@@ -12,8 +20,9 @@ INF, NAN = torch.inf, torch.nan
 
 @pytest.fixture
 def device(backend, monkeypatch):
-    """The back end's device. The torch back end gets chunks of a few scores."""
+    """The back end's device. The torch and Triton back ends get chunks of a few scores."""
     monkeypatch.setattr(projection, "chunk_shape", lambda x, rows: (37, 5 + rows // 3))
+    monkeypatch.setattr(projection, "whole_rows", lambda items, *_: min(items, 5 + items // 3))
     return backend.device
 
 
@@ -47,10 +56,10 @@ def test_the_reference_sorts_each_querys_remaining_ids():
 
 
 @given(
-    queries=st.sampled_from([0, 1, 3, 5, 17, 140]),
+    queries=st.sampled_from([0, 1, 3] if INTERPRETED else [0, 1, 3, 5, 17, 140]),
     rows=st.sampled_from([1, 7, 100, 613]),
     width=st.sampled_from([0, 1, 8, 19]),
-    k=st.sampled_from([0, 1, 10, 10, 90, 700]),
+    k=st.sampled_from([0, 1, 10] if INTERPRETED else [0, 1, 10, 10, 90, 700]),
     longest=st.sampled_from([None, 3, 200]),
     dtype=st.sampled_from([torch.float32, *TOLERANCE]),
     biased=st.booleans(),
@@ -71,7 +80,15 @@ def test_the_result_is_the_references(
     assert_same(linear_topk(*arguments, exclude=exclude), reference(*arguments, exclude=exclude))
 
 
-# torch's products round an entry according to its place, so only the kernels promise this.
+@pytest.mark.parametrize(("queries", "rows", "k"), [(8, 300, 3), (1, 17_000, 12), (1, 1200, 1100)])
+def test_many_queries_rows_or_results(device, queries, rows, k):
+    shapes = [(queries, 4), (rows, 4), (rows,)]
+    x, weight, bias = (whole_numbers(*shape, device=device) for shape in shapes)
+    arguments, exclude = (x, weight, k, bias), histories(queries, rows, 600, device)
+    assert_same(linear_topk(*arguments, exclude=exclude), reference(*arguments, exclude=exclude))
+
+
+# torch's products round an entry according to its place, so only the CPU kernels promise this.
 @pytest.mark.parametrize("backend", KERNELS, indirect=True, ids=lambda backend: backend.name)
 @pytest.mark.large
 @pytest.mark.parametrize(("queries", "rows"), [(1, 30_011), (9, 9001), (530, 301)])
@@ -90,7 +107,7 @@ def test_equal_rows_tie_exactly_with_any_number_of_threads(backend, queries, row
         assert_same(linear_topk(x, weight, 20, exclude=exclude), expected)
 
 
-@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("queries", [1] if INTERPRETED else [1, 9])
 @pytest.mark.parametrize("k", [1, 3, 40, 97, 100])
 @also_on_torch
 def test_nan_comes_first_and_minus_infinity_before_the_padding(device, queries, k):
@@ -104,6 +121,7 @@ def test_nan_comes_first_and_minus_infinity_before_the_padding(device, queries, 
     assert_same(scores.cpu(), torch.cat([bias, torch.tensor([-INF])])[ids.cpu()])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("sign", [1, -1])
 @also_on_torch
 def test_scores_in_order(device, sign):

@@ -44,12 +44,12 @@ def as_ids(op: str, name: str, ids: Integers) -> Tensor:
 
 
 def projection_route(x: Tensor, weight: Tensor) -> Route:
-    """The CPU kernels work in float32, on a table that is not empty and has 32-bit ids."""
-    route = route_for(x, has_triton=False)
-    if route != "cpu":
+    """The kernels work in float32, on a table that is not empty and has 32-bit ids."""
+    route = route_for(x)
+    if route not in ("cpu", "triton"):
         return route
     rows, width = weight.shape
-    return "cpu" if x.dtype != torch.float64 and width and 0 < rows < 2**32 else "torch"
+    return route if x.dtype != torch.float64 and width and 0 < rows < 2**32 else "torch"
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -64,3 +64,18 @@ def chunk_shape(x: Tensor, rows: int) -> tuple[int, int]:
     width = x.shape[1]
     items = min(max(scores // max(rows, width, 1), 128), max(x.shape[0], 1))
     return items, max(scores // max(items, width), 1)
+
+
+def whole_rows(items: int, rows: int, width: int) -> int:
+    """How many of some `items` the Triton back end scores at a time, against all `rows`."""
+    # Every chunk reads the whole table, so against a long one the scores may grow to its size.
+    most = max(2**26 // rows, min(width, 128))
+    chunks = -(-items // most)
+    return -(-items // chunks)
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in float32, for matrices of one dtype. It is never rounded to 16 bits."""
+    if a.dtype == torch.float32:
+        return torch.mm(a, b)
+    return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())

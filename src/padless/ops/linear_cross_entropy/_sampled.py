@@ -1,6 +1,6 @@
 """The gradient of a sampled loss's table, which only the targets and the negatives reach."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from padless import _torch
 from padless._core.define import define_op
 from padless._core.memory import prefer_huge_pages
+from padless._core.route import kernels, route_for
 from padless.ops.linear_cross_entropy._call import LossCall
 from padless.ops.linear_cross_entropy._reference import used_targets
 from padless.ops.tables import sum_by_id
@@ -42,7 +43,13 @@ def table_gradient(call: LossCall, x: Tensor | None, of_targets: Tensor, rest: T
     given = call.targets, of_targets, x, call.negatives, rest[:, None] if x is None else rest
     *used, sums = _sum_terms(_Terms(*given, call.ignore_index, rows, call.sparse, dtype))
     sums = sums.view(-1) if x is None else sums
-    return _torch.sparse_rows(used[0], sums, (rows, *sums.shape[1:])) if call.sparse else sums
+    if not call.sparse:
+        return sums
+    return _torch.sparse_rows(used[0], sums, (rows, *sums.shape[1:]), not _on_triton(rest))
+
+
+def _on_triton(rest: Tensor) -> bool:
+    return rest.dtype == torch.float32 and route_for(rest) == "triton"
 
 
 def _empty_rows(terms: _Terms, count: int | torch.SymInt) -> Tensor:
@@ -60,9 +67,14 @@ def _fake(terms: _Terms) -> list[Tensor]:
 def _sum_terms(terms: _Terms) -> list[Tensor]:
     """The used ids and their rows, or the whole table."""
     step = max(_MOST_HELD // max(terms.rest.shape[1], 16), 1)
-    parts = _summed_parts(terms, step)
+    parts: Iterable[tuple[Tensor, Tensor]] = _summed_parts(terms, step)
+    if _on_triton(terms.rest):
+        ids, values = kernels("padless.ops.linear_cross_entropy", "triton").list_terms(*terms[:7])
+        if terms.sparse and terms.dtype == values.dtype:
+            return [ids, values]  # ids repeat: to count the distinct ones is to wait for the device
+        parts, step = [sum_by_id(ids, values)], len(ids)
     if terms.sparse and len(terms.targets) <= step:
-        ids, sums = next(parts)
+        ((ids, sums),) = parts
         return [ids, sums.to(terms.dtype)]
     used = _used_ids(terms, step) if terms.sparse else None
     total = prefer_huge_pages(_empty_rows(terms, terms.rows if used is None else len(used))).zero_()
