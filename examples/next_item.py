@@ -134,13 +134,16 @@ def main(argv: list[str] | None = None) -> None:
 
     print("\ntest             HR@10  NDCG@10")
     print(row(args.model, *hit_rate_and_ndcg(recommend(model, past, args.repeats), last)))
+    # A copy for serving, whose table and recurrent layer take a quarter of the memory.
+    served = padless.freeze(model, torch.int8)
+    print(row("in int8", *hit_rate_and_ndcg(recommend(served, past, args.repeats), last)))
     popular = most_popular(past, len(log.items), args.repeats)
     print(row("popularity", *hit_rate_and_ndcg(popular, last)))
 
     user = 0 if args.user is None else log.users.index(args.user)
     history = log.histories[[user]].to(args.device)
     print(f"\nUser {log.users[user]} last chose {log.items[history.values[-1]]}. Next:")
-    for rank, item in enumerate(recommend(model, history, args.repeats)[0].tolist(), 1):
+    for rank, item in enumerate(recommend(served, history, args.repeats)[0].tolist(), 1):
         if item >= 0:  # there may be fewer items left than TOP
             print(f"{rank:4}. {log.items[item]}")
 

@@ -14,6 +14,10 @@ constexpr int kSteps = 4, kGroup = 4 * kSteps;
 // Over a group, the positive q of a half add up to at most 128, and so do the negative ones, so
 // their products with bytes fit in 16 bits. Rounding eight numbers can add 4.
 constexpr float kMostSum = 124;
+// A hit costs about as much as the norms of this many rows.
+constexpr int kRowsForHit = 8;
+
+constexpr int64_t longest_stride(int64_t width) { return round_up(width, kGroup) + 4; }
 
 // Adds up the products of one group.
 template <class Dot>
@@ -48,6 +52,17 @@ struct Group<int8::MultiplyAdd> {
 };
 #endif
 
+// AMD's CPUs broadcast a float as they load it, but an integer in a vector unit.
+PADLESS_INLINE Words splat_word(const uint8_t* p) {
+#if defined(__AVX2__)
+  Words word;
+  asm("vbroadcastss %1, %0" : "=v"(word) : "m"(*reinterpret_cast<const uint8_t (*)[4]>(p)));
+  return word;
+#else
+  return splat(load_lanes<uint32_t>(p, 4));
+#endif
+}
+
 PADLESS_INLINE Words add_squares(Words sums, Words codes) {
   const auto odd = (Vec<int16_t>)codes >> 8, even = (Vec<int16_t>)(codes << 8) >> 8;
   const auto pairs = (Words)((Vec<uint16_t>)(odd * odd) + (Vec<uint16_t>)(even * even));
@@ -78,13 +93,13 @@ Int8Filter::Int8Filter(Arena& arena, int64_t width, int64_t queries, int64_t row
       queries_(reinterpret_cast<int8_t*>(arena.take(queries * depth_ / 4))),
       scales_(arena.take(queries)),
       errors_(arena.take(queries)),
-      starts_(reinterpret_cast<uint32_t*>(arena.take(queries))) {
-  const Matrix<float> memory = arena.take(rows, depth_ / 4);
-  rows_ = {reinterpret_cast<uint8_t*>(memory.data), memory.stride * 4};
+      starts_(reinterpret_cast<uint32_t*>(arena.take(queries))),
+      rows_{
+          reinterpret_cast<uint8_t*>(arena.take((rows * longest_stride(width) + kCacheLine) / 4))} {
 }
 
 void Int8Filter::set_queries(Matrix<const float> x, int64_t count) {
-  count_ = round_up(count, kWidth);
+  count_ = round_up(count, kWidth), recent_hits_ = 0;
   std::fill_n(queries_, count_ * depth_, 0);
   for (int64_t q = 0; q < count_; ++q) {
     const float scale = scales_[q] = q < count ? scale_of(x[q], width_) : 0;
@@ -103,32 +118,44 @@ void Int8Filter::set_queries(Matrix<const float> x, int64_t count) {
   }
 }
 
-// Returns the largest norm of a row's codes.
-float Int8Filter::copy_rows(const Int8Tile& tile) {
-  const Matrix<uint8_t> rows = rows_;
-  const int64_t whole = width_ / kVectorBytes * kVectorBytes, rest = width_ - whole;
-  const Code* const end = tile.codes[tile.rows - 1] + width_;
+void Int8Filter::copy_rows(const Int8Tile& tile) {
+  // Rows that lie close together are copied as one run. Whatever is between them meets zeros.
+  const bool close = tile.codes.stride >= width_ && tile.codes.stride <= longest_stride(width_);
+  rows_.stride = close ? tile.codes.stride : depth_;
+  const int64_t length = close ? (tile.rows - 1) * rows_.stride + width_ : width_;
+  for (int64_t r = 0; r < (close ? 1 : tile.rows); ++r) {
+    const Code* const from = tile.codes[r];
+    uint8_t* const to = rows_[r];
+    auto copy = [=](int64_t i, int64_t n) {
+      store_lanes(to + i, int8::flip_offset(load_lanes<Words>(from + i, n)), kVectorBytes);
+    };
+    int64_t i = 0;
+    for (; i + kVectorBytes <= length; i += kVectorBytes) copy(i, kVectorBytes);
+    if (i < length) copy(i, length - i);
+  }
+}
+
+// Of the codes of the rows that were copied.
+float Int8Filter::largest_norm(int64_t rows) const {
+  const int64_t whole = width_ / kVectorBytes * kVectorBytes;
   Vec<int8_t> mask{};
-  for (int i = 0; i < rest; ++i) mask[i] = -1;
+  std::memset(&mask, -1, width_ - whole);
   Floats most{};
-  for (int64_t first = 0; first < tile.rows; first += kWidth) {
-    Floats squares[kWidth];
-    for (int i = 0; i < kWidth; ++i) {
-      const int64_t r = std::min(first + i, tile.rows - 1);
-      const Code* const row = tile.codes[r];
-      Words sums{};
-      auto copy = [&](int64_t d, Words codes) {
-        store_lanes(rows[r] + d, int8::flip_offset(codes), kVectorBytes);
-        sums = add_squares(sums, codes);
-      };
-      for (int64_t d = 0; d < whole; d += kVectorBytes) {
-        copy(d, load_lanes<Words>(row + d, kVectorBytes));
+  for (int64_t first = 0; first < rows; first += kWidth) {
+    const Matrix<const uint8_t> from = rows_.from(first, 0);
+    Words sums[kWidth] = {};
+    for (int64_t d = 0; d < width_; d += kVectorBytes) {
+      const Words kept = d < whole ? ~Words{} : (Words)mask;
+      PADLESS_UNROLL for (int i = 0; i < kWidth; ++i) {
+        const Words codes = int8::flip_offset(load_lanes<Words>(from[i] + d, kVectorBytes));
+        sums[i] = add_squares(sums[i], codes & kept);
       }
-      // Reading on into the next row is quicker than reading a part of a vector.
-      if (rest) copy(whole, load_lanes<Words>(row + whole, end - row - whole) & (Words)mask);
-      squares[i] = __builtin_convertvector((Ints)sums, Floats);
     }
-    const Floats each = sum_each(squares);
+    Floats squares[kWidth];
+    PADLESS_UNROLL for (int i = 0; i < kWidth; ++i) {
+      squares[i] = __builtin_convertvector((Ints)sums[i], Floats);
+    }
+    const Floats each = sum_each(squares);  // rows beyond the last can only loosen the bound
     most = each > most ? each : most;
   }
   float largest = 0;
@@ -162,7 +189,7 @@ uint32_t* Int8Filter::search(const Int8Tile& tile, int64_t query, float norm,
           right[j] = load_lanes<Words>(at + j * kWidth * depth, kVectorBytes);
         }
         PADLESS_UNROLL for (int i = 0; i < M; ++i) {
-          const Words left = splat(load_lanes<uint32_t>(codes + i * stride, 4));
+          const Words left = splat_word(codes + i * stride);
           PADLESS_UNROLL for (int j = 0; j < N; ++j) {
             Group<Dot>::add(sums[i][j], halves[i][j], left, right[j], step);
           }
@@ -191,7 +218,10 @@ uint32_t* Int8Filter::search(const Int8Tile& tile, int64_t query, float norm,
 }
 
 int64_t Int8Filter::run(const Int8Tile& tile, const float* thresholds, uint32_t* hits) {
-  const float norm = copy_rows(tile);
+  copy_rows(tile);
+  // Measuring the rows about halves the hits, which repays it only while they are many.
+  const bool measures = recent_hits_ * kRowsForHit > tile.rows;
+  const float norm = measures ? largest_norm(tile.rows) : 128 * std::sqrt(float(width_));
   uint32_t* end = hits;
   int8::with_variant([&]<class Dot>(Dot) {
     int64_t q = 0;
@@ -199,6 +229,7 @@ int64_t Int8Filter::run(const Int8Tile& tile, const float* thresholds, uint32_t*
       end = search<Dot, 2>(tile, q, norm, thresholds, end);
     if (q < count_) end = search<Dot, 1>(tile, q, norm, thresholds, end);
   });
+  recent_hits_ += (end - hits - recent_hits_) / 4;
   return end - hits;
 }
 

@@ -34,7 +34,8 @@ class Int8Filter {
   int64_t run(const Int8Tile& tile, const float* thresholds, uint32_t* hits);
 
  private:
-  float copy_rows(const Int8Tile& tile);
+  void copy_rows(const Int8Tile& tile);
+  float largest_norm(int64_t rows) const;
 
   template <class Dot, int N>
   uint32_t* search(const Int8Tile& tile, int64_t query, float norm, const float* thresholds,
@@ -45,6 +46,7 @@ class Int8Filter {
   float *scales_, *errors_;            // s and |e|
   uint32_t* starts_;                   // what takes off the codes' offset
   Matrix<uint8_t> rows_;               // the tile's codes plus 128
+  float recent_hits_ = 0;              // in a tile, on average
 };
 
 }  // namespace padless::linear_topk

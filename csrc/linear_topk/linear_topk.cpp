@@ -30,7 +30,7 @@ namespace {
 // Up to this many queries would leave too many vector lanes idle, and use dot products instead.
 constexpr int64_t kFewQueries = kWidth / 2;
 // A block of this many queries does enough arithmetic on a row to hide reading it.
-constexpr int64_t kEnoughQueries = 64;
+constexpr int64_t kEnoughQueries = 64, kEnoughForInt8 = 4 * kWidth;
 constexpr int64_t kMostQueries = 128;
 // Rows of the table. Whole vectors, and whole register tiles: `multiply` sums in another order in
 // those that are not full.
@@ -52,8 +52,9 @@ struct Plan {
   Plan(const Problem& p, int threads) : few(p.queries <= (p.weight ? kFewQueries : 1)) {
     const double work = double(p.rows) * row_cost(p.width) * ceil_div(p.queries, kFewQueries);
     threads = std::clamp<double>(work / 131072, 1, threads);
+    const int64_t enough = p.weight ? kEnoughQueries : kEnoughForInt8;
     for (teams = threads; teams > 1; --teams) {
-      if (threads % teams == 0 && p.queries >= teams * kEnoughQueries) break;
+      if (threads % teams == 0 && p.queries >= teams * enough) break;
     }
     parts = threads / teams;
     k = std::min(p.k, p.rows);
@@ -85,6 +86,7 @@ class Search {
         scores_(arena.take(plan.tile, plan.block)),
         thresholds_(arena.take(plan.block)),
         hits_(reinterpret_cast<uint32_t*>(arena.take(plan.tile * ceil_div(plan.block, kWidth)))),
+        pairs_(reinterpret_cast<uint32_t*>(arena.take(p.weight ? 0 : plan.tile * plan.block + 1))),
         keys_(keys),
         selections(plan.block) {}
 
@@ -184,10 +186,21 @@ class Search {
     if (plan_.few && n % kWidth) return search_by_dots(1, id, n, rows(id, n, round_up(n, kWidth)));
     if (plan_.few) return search_by_dots(1, id, n, codes);
     const int64_t found = filter_.run({codes, n, scales_, bias_}, thresholds_, hits_);
+    // Each step is a loop of its own, so that no score waits for a mispredicted branch.
+    uint32_t* const pairs = pairs_;
+    float* const scores = scores_.data;
+    int64_t listed = 0, kept = 0;
     for_each_hit(hits_, found, [&](int64_t r, int64_t q) {
-      if (r >= n || q >= count) return;
-      offer(q, dot(x_[q], codes[r], p_.width) * scales_[r] + bias_[r], id + r);
+      pairs[listed] = r << 16 | q;
+      listed += r < n && q < count;
     });
+    for (int64_t i = 0; i < listed; ++i) {
+      const int64_t r = pairs[i] >> 16, q = pairs[i] & 0xffff;
+      scores[kept] = dot(x_[q], codes[r], p_.width) * scales_[r] + bias_[r];
+      pairs[kept] = pairs[i];
+      kept += !(scores[kept] <= thresholds_[q]);
+    }
+    for (int64_t i = 0; i < kept; ++i) offer(pairs[i] & 0xffff, scores[i], id + (pairs[i] >> 16));
   }
 
   // Ids come in ascending order, so a score that only equals the threshold has lost the tie.
@@ -205,7 +218,7 @@ class Search {
   float *bias_, *scales_;
   Matrix<float> scores_;
   float* thresholds_;  // NaN lets every score pass
-  uint32_t* hits_;
+  uint32_t *hits_, *pairs_;
   Key* keys_;
 
  public:

@@ -1,9 +1,11 @@
 // The lookup op on int8 tables, which have no gradient.
 //
 //   codes, scales  for each table, [V, D] and [V, 1]
-//   out            [B, width] float32; every element is written
+//   the result     [B, width] float32
+#include <array>
 #include <utility>
 
+#include "core/new_tensor.h"
 #include "tables/int8_table.h"
 #include "tables/one_lookup.h"
 #include "tables/row_sums.h"
@@ -44,16 +46,22 @@ struct Int8Sums {
   std::conditional_t<kBare, const int64_t*, Ids> ids;
   const int64_t* offsets;
   const float* weights;
-  int64_t count, padding;
+  int64_t count, rows, padding;
   const Lookup<float>& lookup;
   bool plain;
   float* out;
   int64_t stride;
+  bool* sound;  // cleared by an id that is out of range
 
   int64_t start(int64_t bag) const { return offsets[bag]; }
   float* result(int64_t bag) const { return out + bag * stride; }
-  bool skips(int64_t i) const { return ids[i] == padding; }
   float scale(int64_t i) const { return *scales[ids[i]] * (!kBare && weights ? weights[i] : 1); }
+
+  bool skips(int64_t i) const {
+    if (uint64_t(ids[i]) < uint64_t(rows)) [[likely]]
+      return ids[i] == padding;
+    return !(*sound = false);
+  }
 
   // This is asked ahead of time too, which is the moment to fetch the scale.
   uint64_t offset(int64_t i) const {
@@ -68,14 +76,19 @@ struct Int8Sums {
   }
 };
 
-void sum_bags(const Bags& bags, int64_t first, int64_t last) {
+// Returns whether the ids were in range.
+bool sum_bags(const Bags& bags, int64_t first, int64_t last) {
+  bool sound = true;
   const Lookup<float>& lookup = bags.lookup;
   const Int8Table& table = bags.table;
   auto sum = [&]<class Id>(Id ids) {
-    const Int8Sums<std::is_pointer_v<Id>> job{
-        table.codes.data, table.codes.stride,  table.scales,  ids,
-        lookup.offsets,   lookup.weights,      lookup.count,  lookup.padding,
-        lookup,           lookup.mode == kSum, bags.out.data, bags.out.stride};
+    const Int8Sums<std::is_pointer_v<Id>> job{table.codes.data,    table.codes.stride,
+                                              table.scales,        ids,
+                                              lookup.offsets,      lookup.weights,
+                                              lookup.count,        lookup.rows,
+                                              lookup.padding,      lookup,
+                                              lookup.mode == kSum, bags.out.data,
+                                              bags.out.stride,     &sound};
     sum_rows<Code>(job, first, last, lookup.width);
   };
   lookup.ids.visit([&]<class Id>(Id ids) {
@@ -84,6 +97,7 @@ void sum_bags(const Bags& bags, int64_t first, int64_t last) {
     }
     sum(lookup.ids);
   });
+  return sound;
 }
 
 // Max, min, and the sums that have a max_norm. The result grows where it will lie.
@@ -130,8 +144,22 @@ void take_rows(const Bags& bags, int64_t first, int64_t last) {
   }
 }
 
-// `args.tables` has the codes.
-void run(CallArgs& args, const Array* scales, int64_t count, Array out_array, int threads) {
+// Returns whether the ids and offsets were sound.
+bool look_up(const Bags& bags, int64_t first, int64_t last) {
+  const Lookup<float>& lookup = bags.lookup;
+  if (!lookup.has_sound_offsets(first, last)) return false;
+  if (lookup.mode <= kSqrtn && bags.max_norm < 0) return sum_bags(bags, first, last);
+  if (!lookup.has_sound_ids(first, last)) return false;
+  if (lookup.mode >= kFirst) {
+    take_rows(bags, first, last);
+  } else {
+    for (int64_t bag = first; bag < last; ++bag) reduce_bag(bags, bag);
+  }
+  return true;
+}
+
+// `args.tables` has the codes. The last axis of `shape` is the width, and the others hold the bags.
+nb::object run(CallArgs& args, const Array* scales, std::span<const int64_t> shape, int threads) {
   std::vector<Int8Table> tables;
   for (Array& codes : args.tables) {
     const auto [rows, width] = args.shape(tables.size());
@@ -139,49 +167,57 @@ void run(CallArgs& args, const Array* scales, int64_t count, Array out_array, in
   }
   std::vector<float> max_norms;
   for (LookupArgs& each : args.lookups) max_norms.push_back(std::exchange(each.max_norm, -1));
+  int64_t count = 1;
+  for (int64_t size : shape.first(shape.size() - 1)) count *= size;
   const CheckedCall<float> call = checked_call<float>(args, count, true);
-  float* const out = out_array.data<float>("out", {count, call.width});
-  prefer_huge_pages(out, count * call.width * sizeof(float));
+  if (call.width != shape.back()) throw std::invalid_argument("the result has the wrong width.");
+  const NewTensor out(shape);
 
   std::atomic<bool> sound = true;
-  for_each_range(call, threads, [&](int, const auto& lookup, int64_t first, int64_t last) {
-    if (!lookup.has_sound_offsets(first, last) || !lookup.has_sound_ids(first, last)) {
-      return sound.store(false);
-    }
-    const Bags bags{lookup,
-                    tables[lookup.table],
-                    max_norms[&lookup - call.lookups.data()],
-                    {out + lookup.column, call.width}};
-    if (lookup.mode >= kFirst) return take_rows(bags, first, last);
-    if (lookup.mode <= kSqrtn && bags.max_norm < 0) return sum_bags(bags, first, last);
-    for (int64_t bag = first; bag < last; ++bag) reduce_bag(bags, bag);
-  });
-  if (sound) return;
+  {
+    const nb::gil_scoped_release release;
+    for_each_range(call, threads, [&](int, const auto& lookup, int64_t first, int64_t last) {
+      const float max_norm = max_norms[&lookup - call.lookups.data()];
+      const Bags bags{
+          lookup, tables[lookup.table], max_norm, {out.data + lookup.column, call.width}};
+      if (!look_up(bags, first, last)) sound = false;
+    });
+  }
+  if (sound) return out.tensor;
   checked_call<float>(args, count);
   throw std::invalid_argument("ids or offsets changed during an int8 lookup.");
 }
 
-void int8_lookup(CallArgs args, const std::vector<Array>& scales, Array out, int threads) {
-  if (scales.size() != args.tables.size()) throw std::invalid_argument("scales are missing.");
-  run(args, scales.data(), out.size(0), out, threads);
+nb::object int8_lookup(CallArgs args, const std::vector<Array>& scales, int64_t bags, int64_t width,
+                       int threads) {
+  if (scales.size() != args.tables.size() || bags < 0) {
+    throw std::invalid_argument("the kernel cannot take these arguments.");
+  }
+  return run(args, scales.data(), std::array{bags, width}, threads);
 }
 
-// For kEach, `ids` may have any shape.
-void int8_lookup_one(Array codes, Array scales, Array ids, Array offsets, Array weights, int mode,
-                     int64_t padding, Array out, int threads) {
-  if (mode == kEach) {
-    CallArgs args = OneLookup::args_of(codes, {0, ids, {}, {}, kEach, -1, -1});
-    return run(args, &scales, ids.numel(), out, threads);
+// For kEach, `ids` may have up to three dimensions.
+nb::object int8_lookup_one(Array codes, Array scales, Array ids, Array offsets, bool has_last,
+                           Array weights, int mode, int64_t padding, int threads) {
+  if (mode != kEach) {
+    const int64_t bags = offsets ? std::max<int64_t>(offsets.numel() - has_last, 0) : ids.size(0);
+    OneLookup one(codes, ids, offsets, weights, mode, padding, bags);
+    return run(one.args, &scales, std::array{bags, codes.size(1)}, threads);
   }
-  OneLookup one(codes, ids, offsets, weights, mode, padding, out.size(0));
-  run(one.args, &scales, out.size(0), out, threads);
+  if (!ids || ids.ndim() > 3) throw std::invalid_argument("the ids do not fit.");
+  int64_t shape[4];
+  for (int axis = 0; axis < ids.ndim(); ++axis) shape[axis] = ids.size(axis);
+  shape[ids.ndim()] = codes.size(1);
+  CallArgs args = OneLookup::args_of(codes, {0, ids, {}, {}, kEach, -1, -1});
+  return run(args, &scales, {shape, shape + ids.ndim() + 1}, threads);
 }
 
 }  // namespace
 
 void bind_int8_lookup(nb::module_& m) {
-  def_kernel(m, "int8_lookup", int8_lookup);
-  def_kernel(m, "int8_lookup_one", int8_lookup_one);
+  const auto any = nb::arg().none();
+  m.def("int8_lookup", int8_lookup);
+  m.def("int8_lookup_one", int8_lookup_one, any, any, any, any, any, any, any, any, any);
 }
 
 }  // namespace padless

@@ -56,6 +56,7 @@ def test_it_learns_the_order_that_popularity_cannot(run, model):
     ]
     output = run("\n".join(lines), "--model", model, "--epochs", 12, "--length", 6, "--user", "u7")
     assert hit_rate(output, model) > 0.9
+    assert hit_rate(output, "in int8") > 0.9
     assert hit_rate(output, "popularity") < 0.25
     assert "User u7 last chose i11." in output
     recommended = re.findall(r"\d\. i(\d+)", output)

@@ -58,6 +58,7 @@ def test_any_function_can_read_a_table(mode):
         lambda w: torch.einsum("bd,vd->bv", x, w.detach()),
         lambda w: (w[IDS], w[-1], w[2, 3], w[:, 1:4], w[IDS[0], 2], w[rows[:, 0] > 0], w[None]),
         lambda w: (w.index_select(0, IDS[0]), w.index_select(1, IDS[0, :2]), w.gather(0, IDS)),
+        lambda w: (w[-IDS], w[1:] + 0, w[1:] + 0, w[1:4] + 0, w[IDS[None, None]], w[IDS[0, 0]]),
         lambda w: (w[BAGS].values, w.view(-1), w.reshape(3, -1), w.unbind(), w.split(4)[1] + 0),
         lambda w: (torch.cat([w, w]), w.mean(0), w.double() + 0, w.long(), functional.normalize(w)),
         lambda w: (w.tolist(), w.numpy(), len(w), w.size(1), w.new_zeros(2), w.narrow(0, 1, 2) * 2),
@@ -81,7 +82,12 @@ def test_any_function_can_read_a_table(mode):
 
 def test_a_table_cannot_be_edited():
     table = freeze(nn.Embedding(9, 6), torch.int8).weight
-    for write in (table.zero_, table.data[1:].sqrt_, lambda: table.__setitem__(0, 0.0)):
+    for write in (
+        table.zero_,
+        table.data[1:].sqrt_,
+        table.requires_grad_,
+        lambda: table.__setitem__(0, 0.0),
+    ):
         with pytest.raises(RuntimeError, match="A frozen int8 table cannot be written"):
             write()
 

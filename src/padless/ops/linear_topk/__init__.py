@@ -77,10 +77,11 @@ def linear_topk(
 
 
 def _scanned(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    if isinstance(weight, Int8Table):
-        return weight.codes, weight.scales
     is_real = type(weight) in (Tensor, Parameter) and not (tracing() or transformed())
-    return (is_real and int8_copy_of(weight)) or (weight.contiguous(), None)
+    table = int8_copy_of(weight) if is_real else weight
+    return (
+        (table.codes, table.scales) if isinstance(table, Int8Table) else (weight.contiguous(), None)
+    )
 
 
 def _flat_exclude(exclude: Ragged, queries: Tensor) -> tuple[Tensor, Tensor]:

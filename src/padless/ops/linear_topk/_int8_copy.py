@@ -39,8 +39,8 @@ class Int8Copy:
             return self._made[2]
 
 
-def int8_copy_of(weight: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The codes and scales of `weight`, if it is such a matrix, or a run of its rows."""
+def int8_copy_of(weight: Tensor) -> Tensor | None:
+    """The int8 form of `weight`, if it is such a matrix, or a run of its rows."""
     if not _copies or weight.requires_grad or not (weight.is_cpu and weight.is_contiguous()):
         return None
     storage = weight.untyped_storage()
@@ -61,5 +61,5 @@ def int8_copy_of(weight: Tensor) -> tuple[Tensor, Tensor] | None:
         ):
             table = copy._table(whole)
             if table is not None:
-                return table.codes[first : first + rows], table.scales[first : first + rows]
+                return table if rows == whole.shape[0] else table[first : first + rows]
     return None

@@ -22,7 +22,7 @@ from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._bounds import offsets_rise, on_device, safe_ids, safe_offsets
 from padless.ops.tables._call import EACH, MEAN, SUM, UNSET, Lookup, LookupCall
 from padless.ops.tables._handover import owners
-from padless.ops.tables._int8 import try_int8
+from padless.ops.tables._int8_table import try_int8
 from padless.ops.tables._lookup import differentiate
 from padless.ops.tables._one import PLAIN_TYPES, record_rows
 

@@ -9,44 +9,9 @@ from padless import _torch
 from padless._core.define import define_op, needs_grad
 from padless._core.route import eager_cpu_kernels
 from padless.ops import segments
-from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._bounds import check_ids, safe_ids
-from padless.ops.tables._call import EACH, UNSET, Lookup, LookupCall, result_shape
+from padless.ops.tables._call import UNSET, Lookup, LookupCall, result_shape
 from padless.ops.tables._int8_table import Int8Table, dequantized
-
-
-def try_int8(
-    ids: Any,
-    offsets: Any,
-    has_last: bool,
-    table: Any,
-    mode: int | None,
-    weights: Any,
-    padding_idx: int | None,
-) -> Tensor | None:
-    """One lookup with only the kernel's checks, or None. Bags are as torch takes them."""
-    if (
-        type(table) is not Int8Table
-        or type(ids) is not Tensor
-        or not (kernel := eager_cpu_kernels())
-    ):
-        return None
-    if weights is not None and (type(weights) is not Tensor or weights.requires_grad):
-        return None
-    try:
-        codes, scales = table.codes, table.scales
-        rows, width = codes.shape
-        padding = UNSET if padding_idx is None else padding_row("", padding_idx, rows)
-        if mode == EACH:
-            out = scales.new_empty(*ids.shape, width)
-        else:
-            bags = ids.shape[0] if offsets is None else offsets.numel() - has_last
-            out = scales.new_empty(bags, width)
-        threads = torch.get_num_threads()
-        kernel.int8_lookup_one(codes, scales, ids, offsets, weights, mode, padding, out, threads)
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return None
-    return out if table.dtype is torch.float32 else out.to(table.dtype)
 
 
 def by_kernel(call: LookupCall) -> Tensor | None:
@@ -58,8 +23,8 @@ def by_kernel(call: LookupCall) -> Tensor | None:
     if any(each.ids is None or needs_grad(each.weights) for each in call.lookups):
         return None
     codes, scales = [table.codes for table in tables], [table.scales for table in tables]
-    out = scales[0].new_empty(result_shape(call))
-    kernel.int8_lookup(call._replace(tables=codes), scales, out, torch.get_num_threads())
+    call = call._replace(tables=codes)
+    out = kernel.int8_lookup(call, scales, *result_shape(call), torch.get_num_threads())
     return out.to(tables[0].dtype)
 
 

@@ -1,6 +1,7 @@
 """The tensor that stands for a frozen model's table, and holds it in int8."""
 
 import contextlib
+import operator
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from padless import _torch
 from padless._core.dtypes import FLOAT_DTYPES, wide_dtype
 from padless._core.memory import prefer_huge_pages
+from padless._core.route import eager_cpu_kernels
+from padless.ops.tables._arguments import padding_row
+from padless.ops.tables._call import EACH, UNSET
 
 aten = torch.ops.aten
 
@@ -28,6 +32,7 @@ class Int8Table(Tensor):
 
     codes: Tensor
     scales: Tensor
+    _last_slice: tuple[Any, "Int8Table"] | None = None
 
     __torch_function__ = _torch.no_torch_function
 
@@ -37,6 +42,8 @@ class Int8Table(Tensor):
         return table
 
     def dequantize(self) -> Tensor:
+        if self.is_cpu and eager_cpu_kernels() and self.dtype is torch.float32:
+            return self[torch.arange(self.shape[0], device="cpu")]  # one pass, into huge pages
         return _dequantize(self, self.codes, self.scales)
 
     def stored(self) -> tuple[Tensor, Tensor]:
@@ -50,12 +57,30 @@ class Int8Table(Tensor):
     def take_rows(self, rows: Tensor) -> "Int8Table":
         return int8_table(self.codes[rows], self.scales[rows], self.dtype)
 
+    def __getitem__(self, key: Any) -> Tensor:
+        # The way through the dispatcher costs more than a small top-k does.
+        if type(key) is slice and type(self.codes) is Tensor and eager_cpu_kernels():
+            bounds, last = (key.start, key.stop, key.step), self._last_slice
+            if last is not None and all(map(operator.is_, bounds, last[0])):
+                return last[1]
+            part = Int8Table(self.codes[key], self.scales[key], self.dtype)
+            if {int, type(None)}.issuperset(map(type, bounds)):  # a tensor could change
+                self._last_slice = bounds, part
+            return part
+        rows = try_int8(key, None, False, self, EACH, None, None)
+        return super().__getitem__(key) if rows is None else rows
+
     def __setitem__(self, key: Any, rows: Any) -> None:
         is_ids = isinstance(key, Tensor) and key.dim() == 1
         if not (is_ids and isinstance(rows, Tensor) and rows.shape[1:] == self.shape[1:]):
             _refuse_write("indexing")
         new = quantize_table("an int8 table", "the new rows", rows)
         self.codes[key], self.scales[key] = new.codes, new.scales
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Int8Table":  # type: ignore[override]
+        if requires_grad:
+            _refuse_write("training")
+        return self
 
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
@@ -76,6 +101,12 @@ class Int8Table(Tensor):
 
     def __deepcopy__(self, memo: Any) -> "Int8Table":
         return int8_table(self.codes, self.scales, self.dtype, isinstance(self, torch.nn.Parameter))
+
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's cache must tell apart."""
+        parts = self.codes, self.scales
+        layouts = [(each.shape, each.stride(), each.storage_offset()) for each in parts]
+        return f"Int8Table({self.dtype}, {self.device}, {layouts})"
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["codes", "scales"], self.dtype
@@ -100,6 +131,31 @@ class Int8Table(Tensor):
             if any(isinstance(each, Int8Table) for each in _torch.written(func, args, kwargs)):
                 _refuse_write(str(func))
             return func(*dequantized(args), **{k: dequantized(v) for k, v in kwargs.items()})
+
+
+def try_int8(
+    ids: Any,
+    offsets: Any,
+    has_last: bool,
+    table: Any,
+    mode: int | None,
+    weights: Any,
+    padding_idx: int | None,
+) -> Tensor | None:
+    """One lookup with only the kernel's checks, or None. Bags are as torch takes them."""
+    if type(table) is not Int8Table or type(ids) is not Tensor:
+        return None
+    if weights is not None and (type(weights) is not Tensor or weights.requires_grad):
+        return None
+    if (kernel := eager_cpu_kernels()) is None or not (offsets is None or type(offsets) is Tensor):
+        return None
+    try:
+        padding = UNSET if padding_idx is None else padding_row("", padding_idx, table.shape[0])
+        bags, threads = (ids, offsets, has_last, weights), torch.get_num_threads()
+        out = kernel.int8_lookup_one(table.codes, table.scales, *bags, mode, padding, threads)
+    except (IndexError, TypeError, ValueError):
+        return None
+    return out if table.dtype is torch.float32 else out.to(table.dtype)
 
 
 def dequantized(value: Any) -> Any:

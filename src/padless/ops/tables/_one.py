@@ -18,7 +18,7 @@ from padless._core.route import eager_cpu_kernels, needs_reference_backward
 from padless.ops.tables import _cpu, _handover, _lookup
 from padless.ops.tables._arguments import padding_row
 from padless.ops.tables._call import EACH, MAX, MIN, MODES, UNSET, Lookup, LookupCall
-from padless.ops.tables._int8 import try_int8
+from padless.ops.tables._int8_table import try_int8
 
 PLAIN_TYPES = (Parameter, Tensor)
 _REFUSALS = (IndexError, KeyError, RuntimeError, TypeError, ValueError)
