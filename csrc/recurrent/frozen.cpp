@@ -46,16 +46,15 @@ const T* exactly(const Array& array, std::span<const int64_t> shape) {
   return array.data<T>("", {array.numel()});
 }
 
+nb::handle parameter_type, requires_grad_name;  // set when the module loads
+
 bool requires_grad(nb::handle tensor) {
-  static const nb::handle name = PyUnicode_InternFromString("requires_grad");
-  return nb::getattr(tensor, name).is(nb::handle(Py_True));
+  return nb::getattr(tensor, requires_grad_name).is(nb::handle(Py_True));
 }
 
 // A subclass of Tensor may change what any operation means. Parameter does not.
 Array plain_input(nb::handle tensor, bool grad_enabled) {
-  static const nb::handle parameter =
-      nb::object(nb::module_::import_("torch.nn").attr("Parameter")).release();
-  require(Py_TYPE(tensor.ptr()) == tensor_type || tensor.type().is(parameter));
+  require(Py_TYPE(tensor.ptr()) == tensor_type || tensor.type().is(parameter_type));
   require(!grad_enabled || !requires_grad(tensor));
   return nb::cast<Array>(tensor);
 }
@@ -325,6 +324,8 @@ namespace padless {
 
 void bind_frozen_recurrent(nb::module_& m) {
   using namespace recurrent::PADLESS_BUILD;
+  parameter_type = nb::object(nb::module_::import_("torch.nn").attr("Parameter")).release();
+  requires_grad_name = PyUnicode_InternFromString("requires_grad");
   const auto any = nb::arg().none();
   nb::class_<FrozenStack>(m, "FrozenStack")
       .def(nb::init<const StackFields&, nb::object>())

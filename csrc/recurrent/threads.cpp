@@ -6,6 +6,8 @@ namespace {
 // Rough costs in cycles. They only have to rank the choices.
 constexpr double kThreadStart = 8000;
 constexpr double kBarrier = 600;
+// A frozen layer's step can be so short that the whole wait for the others' state counts.
+constexpr double kExchange = 1200, kExchangePerMember = 300;
 constexpr double kSharedLine = 12;      // reading a cache line that another core has just written
 constexpr double kGateArithmetic = 40;  // for one vector of units
 constexpr double kL2Bytes = 600e3;      // of weights that stay in the L2 cache from step to step
@@ -26,7 +28,7 @@ Costs costs(const Layer& layer, int members, int passes) {
               bytes / (bytes < kL2Bytes ? kL2BytesPerCycle : kL3BytesPerCycle)};
   if (members > 1) {
     costs.token += kSharedLine * passes * passes * (layer.inputs + layer.hidden) / 16;
-    costs.step += kBarrier;
+    costs.step += kBarrier + (layer.packed ? kExchange + kExchangePerMember * members : 0);
   }
   return costs;
 }

@@ -109,6 +109,7 @@ def layer_calls(layer):
         ((x.contiguous(),), {}),
         ((x, hx), {"lengths": lengths, **cells}),
         ((packed, hx), {}),
+        ((x.contiguous(), hx), {"lengths": torch.tensor(lengths, dtype=torch.int32)}),
         ((batch,), {"resets": torch.rand(sum(lengths)) < 0.3}),
         ((batch.values[:6], state_for(layer, count)), {}),
         ((batch[:0],), {}),
@@ -305,7 +306,8 @@ def test_bad_input_gets_the_error_of_the_layer(cpu_kernels, dtype):
     wrong_states = h, (h,), (h, None), (h, h.transpose(0, 1)), (h, h[0]), (h, h.double())
     calls = [(layer, (each,), {}) for each in wrong_inputs]
     calls += [(layer, (x, each), {}) for each in wrong_states]
-    calls += [(layer, (x,), {"lengths": [4, 1]}), (layer, (x,), {"length": 1})]
+    calls += [(layer, (x,), {"lengths": each}) for each in ([4, 1], [1], [[1, 1]], [1.0, 1.0])]
+    calls += [(layer, (x,), {"length": 1}), (layer, (broken,), {"lengths": [2, 3]})]
     calls += [(cell, args, {}) for args in ((x,), (x[0], h), (x[0], (h[0],)), (x[0, 0], h[0]))]
     frozen = {module: freeze(module, dtype) for module in (layer, cell)}
     for module, args, kwargs in calls:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from padless import _torch
-from padless._core.checks import Integers
+from padless._core.checks import Integers, as_integers
 from padless._core.route import tracing
 from padless.nn._accelerate import forget_original_class
 from padless.nn._frozen_weights import FrozenWeights
@@ -32,14 +32,16 @@ class _FrozenLayer(FrozenWeights, _Recurrent):
         resets: Any = None,
         **options: Any,
     ) -> Any:
-        plain = lengths is None and resets is None and not options
+        plain = resets is None and not options
         if plain and (build := frozen_build()) and (packed := self._packed_kernel)[0] == build:
             call, threads, grad = packed[1].call, get_num_threads(), is_grad_enabled()
-            if type(input) is not Ragged:
+            if type(input) is Tensor:
                 layout = "batch_first" if self.batch_first else "time_major"
-                if found := call(layout, input, hx, threads, grad, None, 0, None, False):
+                if lengths is not None:
+                    lengths = as_integers(self._public_name, "lengths", lengths)
+                if found := call(layout, input, hx, threads, grad, lengths, 0, None, False):
                     return found
-            else:
+            elif type(input) is Ragged and lengths is None:
                 values, offsets = input._values, input._offsets
                 rows = offsets.shape[0] - 1
                 if found := call("ragged", values, hx, threads, grad, offsets, rows, None, False):
