@@ -48,6 +48,8 @@ SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_emb
 	tests/ops/test_scan.py tests/ops/test_attention.py::test_cross_attention_with_grouped_heads \
 	tests/ops/test_attention.py::test_threads_share_a_long_row_and_results_repeat \
 	tests/nn/test_attention_layers.py::test_short_inference_is_one_call_with_the_same_result \
+	tests/nn/test_frozen_recurrent.py::test_every_kind_of_input_goes_to_the_kernel_and_matches_the_layer \
+	tests/nn/test_frozen_recurrent.py::test_threads_share_a_call \
 	tests/ops/test_pool.py tests/ops/test_dropout_add.py tests/optim/test_optimizers.py \
 	tests/ops/test_linear_cross_entropy.py tests/ops/test_linear_topk.py tests/ops/test_int8_tables.py \
 	tests/ragged/test_along_rows.py tests/columns/test_recordings.py tests/distributed/test_tables.py

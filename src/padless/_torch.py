@@ -374,6 +374,15 @@ def drop_flat_weights(layer: torch.nn.RNNBase, names: Iterable[str]) -> None:
     layer._init_flat_weights()
 
 
+def as_torch_layer(layer: torch.nn.RNNBase, kind: type) -> Any:
+    """A stand-in for one call of `kind.forward`, with the weights that `layer` computes."""
+    stand_in: Any = object.__new__(kind)
+    weights = [weight for each in layer.all_weights for weight in each]
+    vars(stand_in).update(vars(layer), _flat_weights=weights)
+    vars(stand_in).update(_flat_weights_names=[], _flat_weight_refs=[])
+    return stand_in
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The module's buffers by name, as the dict that loaders assign to."""
     try:

@@ -320,8 +320,10 @@ def test_bad_input_gets_the_error_of_the_layer(cpu_kernels, dtype):
 
 
 @DTYPES
-def test_it_compiles_and_exports(dtype):
+@pytest.mark.filterwarnings("ignore")
+def test_it_compiles_exports_and_traces(dtype):
     for layer, x in (GRU(5, 9), torch.randn(3, 2, 5)), (RNNCell(5, 9), torch.randn(2, 5)):
         frozen = freeze(layer, dtype)
         check(torch.compile(frozen, backend="eager", fullgraph=True)(x), layer(x), dtype)
         check(torch.export.export(frozen, (x,)).module()(x), layer(x), dtype)
+        check(torch.jit.trace(frozen, x)(x), layer(x), dtype)

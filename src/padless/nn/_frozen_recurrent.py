@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, get_num_threads, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from padless import _torch
 from padless._core.checks import Integers, as_integers
@@ -49,11 +50,18 @@ class _FrozenLayer(FrozenWeights, _Recurrent):
         return super().forward(input, hx, lengths=lengths, resets=resets, **options)
 
     def _shortcut(self, cell: str, theirs: Any, input: Any, hx: Any) -> Any:
-        """Only what torch alone understands goes to torch's layer, which has no int8 weights."""
-        unusual = isinstance(input, Tensor) and type(input) is not Tensor
-        if self._int8_shapes or not (unusual or tracing()):
-            return None
-        return super()._shortcut(cell, theirs, input, hx)
+        """torch's layer takes what only it understands, and what cuDNN can run as it is."""
+        x = input.data if type(input) is PackedSequence else input
+        if isinstance(x, Tensor) and not torch.compiler.is_compiling():
+            for_cudnn = x.is_cuda and not self._int8_shapes and not is_grad_enabled()
+            if type(x) not in (Tensor, nn.Parameter) or _torch.jit_tracing() or for_cudnn:
+                return super()._shortcut(cell, theirs, input, hx)
+        return None
+
+    def _by_torch(self, theirs: Any, input: Any, hx: Any) -> Any:
+        if self._int8_shapes:
+            return _torch.as_torch_layer(self, theirs).forward(input, hx)
+        return super()._by_torch(theirs, input, hx)
 
     def _run_stack(self, layer: Layer) -> Result:
         if wanting := _wanting_gradients(self, layer.x, layer.h0, layer.c0):
