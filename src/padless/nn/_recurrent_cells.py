@@ -86,7 +86,7 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
         except KeyError:
             weights = self._weights("")[:4]
         try:
-            if _torch.jit_tracing():
+            if not torch.compiler.is_compiling() and _torch.jit_tracing():
                 return theirs.forward(self, x, hx)
             if not _fit(weights, kind.gates * hidden, self.input_size, hidden):
                 return None
