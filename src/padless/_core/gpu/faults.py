@@ -15,12 +15,14 @@ from torch import Tensor
 from padless._core.late_errors import Record, add_record
 
 BAD_ID, BAD_START, BAD_ORDER, BAD_END, NEGATIVE_LENGTH, BAD_LENGTH = map(tl.constexpr, range(6))
+BAD_TARGET, BAD_NEGATIVE = map(tl.constexpr, range(6, 8))
 # A call of several lookups adds a `label` to the kind: this times the lookup's number, from 1.
 KINDS = tl.constexpr(8)
 
 # In the words of the checks on the host.
+_OUT_OF_RANGE = "{value} at position {at} is out of range for a table of {bound} rows."
 _ERRORS = (
-    (IndexError, "id {value} at position {at} is out of range for a table of {bound} rows."),
+    (IndexError, f"id {_OUT_OF_RANGE}"),
     (ValueError, "offsets must start at 0, but position 0 holds {value}."),
     (ValueError, "offsets must not decrease, but position {at} holds {value} after {bound}."),
     (
@@ -29,6 +31,8 @@ _ERRORS = (
     ),
     (ValueError, "lengths must be at least 0, but row {at} has length {value}."),
     (ValueError, "row {at} has length {value}, but the padded width is {bound}."),
+    (IndexError, f"target {_OUT_OF_RANGE}"),
+    (IndexError, f"negative {_OUT_OF_RANGE}"),
 )
 
 

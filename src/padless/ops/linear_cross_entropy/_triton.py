@@ -3,8 +3,6 @@
 The host's time is most of a call's, so a chunk has whole rows of logits and takes one launch.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -12,10 +10,9 @@ from torch import Tensor
 
 from padless._core import projection
 from padless._core.dtypes import without_autocast
-from padless._core.gpu.faults import report
+from padless._core.gpu.faults import BAD_NEGATIVE, BAD_TARGET, fault_record, report
 from padless._core.gpu.launch import fitted, kernel
 from padless._core.gpu.numbers import divide, load, store
-from padless._core.late_errors import Record, add_record
 from padless.ops.linear_cross_entropy import _torch
 from padless.ops.linear_cross_entropy._call import OP, LossCall, Results, class_count
 
@@ -30,7 +27,7 @@ def run(call: LossCall, out: Results, upstream: Tensor | None, normalizers: Tens
         return _torch.run(call, out, upstream, normalizers)
 
     count = x.new_empty(1, dtype=torch.float32) if call.reduction == "mean" else None
-    ids = targets, call.negatives, count, _fault_record(x.device)
+    ids = targets, call.negatives, count, fault_record(OP, x)
     _check_ids((1,), *ids, items, classes, rows, call.ignore_index, fitted(2048, items), warps=8)
     negatives = None if call.negatives is None else call.negatives.clamp(0, rows - 1)
     table = call.weight if negatives is None else call.weight.index_select(0, negatives)
@@ -113,25 +110,6 @@ def _product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
         torch.mm(a, b, out=out)
 
 
-@functools.cache
-def _fault_record(device: torch.device) -> Tensor:
-    """As `faults.fault_record`, for errors that say whether the id was a target or a negative."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"{OP}: run it once on {device} before capturing it in a CUDA graph.")
-    with torch.inference_mode(False):
-        words = torch.zeros(5, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    add_record(Record(words.numpy().data, device, _explain))
-    return words
-
-
-def _explain(words: list[int]) -> Exception:
-    _, kind, at, value, rows = words
-    name = "negative" if kind else "target"
-    return IndexError(
-        f"{OP}: {name} {value} at position {at} is out of range for a table of {rows} rows."
-    )
-
-
 @kernel(unaligned=["TARGETS", "NEGATIVES"])
 def _check_ids(
     TARGETS,
@@ -149,7 +127,7 @@ def _check_ids(
         at = start + tl.arange(0, BLOCK)
         ids = tl.load(TARGETS + at, at < items, 0)
         counted = (at < items) & (ids != ignore_index)
-        report(FAULTS, counted & ((ids < 0) | (ids >= rows)), 0, at, ids, rows)
+        report(FAULTS, counted & ((ids < 0) | (ids >= rows)), BAD_TARGET, at, ids, rows)
         count += tl.sum(counted.to(tl.int32))
         start += BLOCK
     if COUNT is not None:
@@ -159,7 +137,9 @@ def _check_ids(
         while start < classes:
             place = start + tl.arange(0, BLOCK)
             negatives = tl.load(NEGATIVES + place, place < classes, 0)
-            report(FAULTS, (negatives < 0) | (negatives >= rows), 1, place, negatives, rows)
+            report(
+                FAULTS, (negatives < 0) | (negatives >= rows), BAD_NEGATIVE, place, negatives, rows
+            )
             start += BLOCK
 
 
