@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import padless
 from padless import freeze
+from padless._backend import native
 
 
 class Model(nn.Module):
@@ -145,3 +146,14 @@ def test_bad_arguments():
     model[0].bias.detach()[1] = torch.inf
     with pytest.raises(ValueError, match=r"int8 needs finite weights, but 0.bias holds inf"):
         freeze(model, torch.int8)
+
+
+@pytest.mark.usefixtures("cpu_kernels")
+def test_a_transformer_takes_its_shortcut_without_no_grad(monkeypatch):
+    layer = padless.nn.TransformerEncoderLayer(8, 2, 8).eval()
+    calls, kernel = [], native().short_layer
+    monkeypatch.setattr(native(), "short_layer", lambda *args: calls.append(kernel(*args)))
+    frozen, x = freeze(layer), padless.Ragged.from_lengths(torch.randn(5, 8), [2, 3])
+    assert_close(frozen(x).values, layer(x).values)
+    x.values.requires_grad_()
+    assert frozen(x).values.requires_grad and len(calls) == 1

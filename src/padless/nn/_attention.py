@@ -61,7 +61,7 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
             and key_padding_mask is attn_mask is None
             and not need_weights
         ):
-            short = not query.is_nested and may_be_short(query)  # type: ignore[arg-type, union-attr]
+            short = not query.is_nested and may_be_short(self, query)  # type: ignore[arg-type, union-attr]
             if short and (out := attend_if_short(self, query, None, bool(is_causal))) is not None:  # type: ignore[arg-type]
                 return out, None
         first, out_weight = self.batch_first, output_weight(self)
@@ -96,7 +96,7 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         flat = queries.rows.values, keys.rows.values, values.rows.values
         if queries is keys is values and not need_weights and masks.attn_mask is None:
             x, offsets = flat[0], keys.rows.offsets
-            out = attend_if_short(self, x, offsets, masks.causal) if may_be_short(x) else None
+            out = attend_if_short(self, x, offsets, masks.causal) if may_be_short(self, x) else None
             if out is not None:
                 return queries.like_input(out), None
         call = self._call_for(*flat, queries.rows.offsets, keys.rows.offsets, masks.causal)

@@ -10,7 +10,7 @@ from padless import _torch
 from padless._core.checks import as_integers, check_storage
 from padless._core.dtypes import FLOAT_DTYPES
 from padless._core.memory import prefer_huge_pages
-from padless.nn._module import ORIGINAL, Module
+from padless.nn._module import ORIGINAL, Module, is_frozen
 from padless.ops.embedding import look_up_bags, look_up_each
 from padless.ops.segments import checked_offsets
 from padless.ops.tables import (
@@ -189,7 +189,7 @@ def _renormalize(op: str, layer: Any, table: Tensor, batch: Any) -> tuple[Tensor
     """The table, the ids and the padding row to look up."""
     ids = checked_ids(op, batch.flat_values if isinstance(batch, Ragged) else batch, table)
     limit, order = float(layer.max_norm), float(layer.norm_type)
-    if not getattr(layer, "_is_frozen", False):
+    if not is_frozen(layer):
         renormalize_rows(op, check_storage(op, "weight", table).detach(), ids, limit, order)
         return table, batch, layer.padding_idx
     # Threads share a frozen table, so its rows are scaled as they are read.

@@ -14,3 +14,8 @@ class Module(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         check_errors()
         return super().state_dict(*args, **kwargs)
+
+
+def is_frozen(layer: nn.Module) -> bool:
+    """Whether the layer is part of what `freeze` returned."""
+    return "_is_frozen" in layer.__dict__

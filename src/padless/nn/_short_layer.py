@@ -12,6 +12,7 @@ from torch.nn import functional
 from padless import _torch
 from padless._backend import native
 from padless._core.route import eager_cpu_kernels
+from padless.nn._module import is_frozen
 
 # The kernel's products run on one thread, so it takes what that does in about 0.2 ms. Reading the
 # weights costs as much as this many more items.
@@ -31,9 +32,10 @@ class _Layer(NamedTuple):
     gelu: bool = False
 
 
-def may_be_short(x: Tensor) -> bool:
+def may_be_short(layer: nn.Module, x: Tensor) -> bool:
     """Whether this is plain inference on the CPU kernels, which the other functions here need."""
-    if torch.is_grad_enabled() or _torch.any_autocast() or eager_cpu_kernels() is None:
+    records = torch.is_grad_enabled() and (x.requires_grad or not is_frozen(layer))
+    if records or _torch.any_autocast() or eager_cpu_kernels() is None:
         return False
     return x.is_cpu and x.dtype is torch.float32
 

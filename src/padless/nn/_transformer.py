@@ -82,7 +82,9 @@ class TransformerEncoderLayer(Module, nn.TransformerEncoderLayer):
         given = read_rows(op, "src", src, first, lengths, masks.padding)
         x, offsets = given.rows.values, given.rows.offsets
         own = (
-            masks.attn_mask is None and may_be_short(x) and _is_plain(attention, MultiheadAttention)
+            masks.attn_mask is None
+            and may_be_short(self, x)
+            and _is_plain(attention, MultiheadAttention)
         )
         if own and (short := run_if_short(self, x, offsets, masks.causal)) is not None:
             return given.like_input(short)

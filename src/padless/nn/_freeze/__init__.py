@@ -64,9 +64,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
             finish_int8(frozen)
     for module in frozen.modules():
         module.training = False
-        vars(module).update(train=_OnlyFalse(module), requires_grad_=_OnlyFalse(module))
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            vars(module)["_is_frozen"] = True
+        refusal = _OnlyFalse(module)
+        vars(module).update(train=refusal, requires_grad_=refusal, _is_frozen=True)
     return frozen  # type: ignore[return-value]
 
 
