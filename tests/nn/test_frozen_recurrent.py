@@ -320,6 +320,7 @@ def test_bad_input_gets_the_error_of_the_layer(cpu_kernels, dtype):
 
 
 @DTYPES
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore")
 def test_it_compiles_exports_and_traces(dtype):
     for layer, x in (GRU(5, 9), torch.randn(3, 2, 5)), (RNNCell(5, 9), torch.randn(2, 5)):
