@@ -216,6 +216,8 @@ def test_what_is_stored_is_plain_and_opens_on_another_build(monkeypatch, dtype):
     copies = [reloaded(frozen), copy.deepcopy(frozen), freeze(frozen), other]
     other(x)
     other.load_state_dict(state)
+    copies.append(freeze(LAYERS["projected"](), dtype))
+    copies[-1].load_state_dict(layer.state_dict())
     for each in copies:
         assert_close(tensors(each(x)), tensors(expected), rtol=0, atol=0)
     monkeypatch.setenv("PADLESS_BACKEND", "baseline")
@@ -238,6 +240,9 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing():
     for wrong in torch.zeros(18, 6), torch.zeros(18, 5, dtype=torch.int8):
         with pytest.raises(RuntimeError, match=r"weight_hh_l0_int8 must be torch.int8 \[18, 6\]"):
             frozen.load_state_dict(state | {"weight_hh_l0_int8": wrong})
+    for wrong in torch.zeros(18, 5), torch.full((18, 6), torch.nan):
+        with pytest.raises(RuntimeError, match=r"weight_hh_l0 must be finite and \[18, 6\]"):
+            frozen.load_state_dict(GRU(4, 6).state_dict() | {"weight_hh_l0": wrong})
     assert_close(frozen(x), expected, rtol=0, atol=0)
     with pytest.raises(AttributeError, match="weight_hh_l0 is frozen in int8"):
         frozen.weight_hh_l0 = torch.zeros(18, 6)

@@ -147,9 +147,22 @@ class FrozenWeights(RecurrentModule):
             destination[f"{prefix}{name}_int8"] = self._plain_values(name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """An int8 layer also takes the float weights of the model that it was made from."""
         state_dict, errors = dict(state_dict), []
         for name, (gates, *shape) in self._int8_shapes.items():
-            if (values := state_dict.get(key := f"{prefix}{name}_int8")) is None:
+            key, floats = f"{prefix}{name}_int8", state_dict.get(prefix + name)
+            if isinstance(floats, Tensor) and floats.is_floating_point() and key not in state_dict:
+                if list(floats.shape) != shape or not (floats.is_meta or floats.isfinite().all()):
+                    wrong = (
+                        "a NaN or an infinity"
+                        if list(floats.shape) == shape
+                        else list(floats.shape)
+                    )
+                    errors.append(f"{prefix}{name} must be finite and {shape}, got {wrong}.")
+                    continue
+                del state_dict[prefix + name]
+                state_dict[key], state_dict[f"{prefix}{name}_max"] = quantize(floats.detach())
+            if (values := state_dict.get(key)) is None:
                 continue
             found = getattr(values, "dtype", type(values)), list(getattr(values, "shape", ()))
             if found == (torch.int8, shape):
