@@ -279,7 +279,9 @@ embedding_bag_ops = [
 
 def written(op: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     """The arguments that an op of the dispatcher writes to, with lists taken apart."""
-    declared = op._schema.arguments if op._schema.is_mutable else []
+    if not op._schema.is_mutable:
+        return
+    declared = op._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
     for each in declared:
         if each.is_write:

@@ -80,6 +80,12 @@ def test_any_function_can_read_a_table(mode):
             assert_close(use(table), use(rows))
 
 
+def test_a_large_table_dequantizes_to_its_stored_rows():
+    frozen = freeze(nn.Embedding(9000, 33), torch.int8)
+    codes, scales = frozen.state_dict().values()
+    assert torch.equal(frozen.weight.clone(), codes * scales[:, None])
+
+
 def test_a_table_cannot_be_edited():
     table = freeze(nn.Embedding(9, 6), torch.int8).weight
     for write in (

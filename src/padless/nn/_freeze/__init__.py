@@ -15,7 +15,7 @@ from torch import nn
 from padless import _torch
 from padless.nn._accelerate import accelerate
 from padless.nn._freeze._copy import bake_weights, copy_of, localize
-from padless.nn._freeze._tables import finish_int8, int8_tables
+from padless.nn._freeze._tables import finish_int8, new_tables
 
 __all__ = ["freeze"]
 
@@ -50,7 +50,7 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         raise kind(f"freeze: dtype must be None, torch.float32 or torch.int8, got {dtype!r:.80}.")
     with torch.inference_mode(False), torch.no_grad():
         # Tables go straight to int8, and never have a second float copy.
-        tables = int8_tables(model, is_copy=False) if dtype is torch.int8 else []
+        tables = new_tables(model, dtype, is_copy=False)
         frozen = copy_of(model, {id(weight): table for weight, table in tables})
         localize(frozen)
         frozen.eval()

@@ -1,4 +1,4 @@
-"""Which of a model's tensors become int8 tables, and how a state dict holds those.
+"""Which of a model's tensors are tables, and how a state dict holds those that are int8.
 
 A module names its tables in `_table_names`. In a state dict an int8 `weight` is `weight_int8`,
 `[V, D]` int8, and `weight_scale`, `[V]` float32.
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from padless import _torch
 from padless._core.dtypes import FLOAT_DTYPES
+from padless._core.memory import prefer_huge_pages
 from padless.ops.linear_topk import Int8Copy
 from padless.ops.tables import Int8Table, int8_table, quantize_table
 
@@ -20,8 +21,10 @@ from padless.ops.tables import Int8Table, int8_table, quantize_table
 _FEWEST_ROWS, _FEWEST_ELEMENTS = 1024, 2**16
 
 
-def int8_tables(model: nn.Module, is_copy: bool) -> list[tuple[Tensor, Tensor]]:
-    """Each float table of a model, and its int8 form."""
+def new_tables(
+    model: nn.Module, dtype: torch.dtype | None, is_copy: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """Each float table of a model, and a copy in `dtype`, on huge pages as a new table is."""
     found: dict[int, tuple[Tensor, Tensor]] = {}
     for path, module in model.named_modules():
         if not is_copy and type(module).train is not nn.Module.train:
@@ -29,17 +32,21 @@ def int8_tables(model: nn.Module, is_copy: bool) -> list[tuple[Tensor, Tensor]]:
         is_layer = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         names = ("weight",) if is_layer else getattr(module, "_table_names", ())
         for own, name in _matrices(module):
-            if name in names and id(weight := own[name]) not in found:
+            if name not in names or id(weight := own[name]) in found:
+                continue
+            if dtype is torch.int8:
                 table: Tensor = quantize_table("freeze", f"{path}.{name}".lstrip("."), weight)
-                if isinstance(weight, nn.Parameter):
-                    table = nn.Parameter(table, requires_grad=False)
-                found[id(weight)] = weight, table
+            else:
+                table = prefer_huge_pages(weight.new_empty(weight.shape, dtype=dtype)).copy_(weight)
+            if isinstance(weight, nn.Parameter):
+                table = nn.Parameter(table, requires_grad=False)
+            found[id(weight)] = weight, table
     return list(found.values())
 
 
 def finish_int8(model: nn.Module) -> None:
     """Quantize the tables that the copy has gained, and prepare each module that holds one."""
-    for weight, table in int8_tables(model, is_copy=True):
+    for weight, table in new_tables(model, torch.int8, is_copy=True):
         torch.utils.swap_tensors(weight, table)
     for module in model.modules():
         if _int8_names(module) and not vars(module).get("_stores_int8"):

@@ -11,8 +11,7 @@ from padless._core.checks import check_integer, check_same_device, differ
 from padless._core.define import BackwardPass, define_op
 from padless._core.dtypes import widened
 from padless._core.projection import as_ids, check_projection, projection_route
-from padless._core.route import kernels, tracing
-from padless._torch import transformed
+from padless._core.route import kernels
 from padless.ops.linear_topk import _onnx, _reference
 from padless.ops.linear_topk._call import OP, TopK, TopKCall
 from padless.ops.linear_topk._int8_copy import Int8Copy, int8_copy_of
@@ -77,8 +76,7 @@ def linear_topk(
 
 
 def _scanned(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    is_real = type(weight) in (Tensor, Parameter) and not (tracing() or transformed())
-    table = int8_copy_of(weight) if is_real else weight
+    table = int8_copy_of(weight) if type(weight) in (Tensor, Parameter) else weight
     return (
         (table.codes, table.scales) if isinstance(table, Int8Table) else (weight.contiguous(), None)
     )

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from padless import _torch
+from padless._core.route import tracing
 from padless.ops.tables import Int8Table, quantize_table
 
 _copies: "weakref.WeakValueDictionary[int, Int8Copy]" = weakref.WeakValueDictionary()
@@ -28,11 +29,13 @@ class Int8Copy:
         return Int8Copy, (self._tensors, self._name)
 
     def _table(self, whole: Tensor) -> Int8Table | None:
+        if whole.is_inference():  # which does not count its writes
+            return None
         storage, version = whole.untyped_storage(), _torch.version(whole)
         with _lock:
             if self._made[0]() is not storage or self._made[1] != version:
                 try:
-                    table = quantize_table("", "", whole)
+                    table = quantize_table("", "", whole) if whole.is_cpu else None
                 except ValueError:  # it is not finite, which the float scan can take
                     table = None
                 self._made = weakref.ref(storage), version, table
@@ -41,25 +44,24 @@ class Int8Copy:
 
 def int8_copy_of(weight: Tensor) -> Tensor | None:
     """The int8 form of `weight`, if it is such a matrix, or a run of its rows."""
-    if not _copies or weight.requires_grad or not (weight.is_cpu and weight.is_contiguous()):
+    if tracing() or not _copies or weight.requires_grad or _torch.transformed():
         return None
     storage = weight.untyped_storage()
     for reference in _copies.valuerefs():
-        copy = reference()
-        whole = None if copy is None else copy._tensors.get(copy._name)
-        if copy is None or whole is None or whole.untyped_storage() is not storage:
+        if (copy := reference()) is None or (whole := copy._tensors.get(copy._name)) is None:
             continue
-        rows, width = weight.shape
-        first, rest = divmod(weight.storage_offset() - whole.storage_offset(), max(width, 1))
-        fits = whole.shape[1:] == (width,) and not rest and 0 <= first <= whole.shape[0] - rows
-        # An inference tensor does not count its writes.
-        if (
-            fits
-            and whole.dtype is weight.dtype
-            and whole.is_contiguous()
-            and not whole.is_inference()
-        ):
+        if whole is weight:
+            return copy._table(whole)
+        if whole.untyped_storage() is storage and (rows := _rows_of(whole, weight)):
             table = copy._table(whole)
-            if table is not None:
-                return table if rows == whole.shape[0] else table[first : first + rows]
+            return None if table is None else table[rows]
     return None
+
+
+def _rows_of(whole: Tensor, view: Tensor) -> slice | None:
+    rows, width = view.shape
+    alike = whole.shape[1:] == (width,) and whole.dtype is view.dtype
+    if not (alike and width and whole.is_contiguous() and view.is_contiguous()):
+        return None
+    first, rest = divmod(view.storage_offset() - whole.storage_offset(), width)
+    return slice(first, first + rows) if not rest and 0 <= first <= whole.shape[0] - rows else None

@@ -1,7 +1,6 @@
 """The tensor that stands for a frozen model's table, and holds it in int8."""
 
-import contextlib
-import operator
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -42,7 +41,8 @@ class Int8Table(Tensor):
         return table
 
     def dequantize(self) -> Tensor:
-        if self.is_cpu and eager_cpu_kernels() and self.dtype is torch.float32:
+        is_large = eager_cpu_kernels() and self.codes.numel() > _CHUNK
+        if is_large and self.is_cpu and self.dtype is torch.float32:
             return self[torch.arange(self.shape[0], device="cpu")]  # one pass, into huge pages
         return _dequantize(self, self.codes, self.scales)
 
@@ -60,13 +60,12 @@ class Int8Table(Tensor):
     def __getitem__(self, key: Any) -> Tensor:
         # The way through the dispatcher costs more than a small top-k does.
         if type(key) is slice and type(self.codes) is Tensor and eager_cpu_kernels():
-            bounds, last = (key.start, key.stop, key.step), self._last_slice
-            if last is not None and all(map(operator.is_, bounds, last[0])):
-                return last[1]
-            part = Int8Table(self.codes[key], self.scales[key], self.dtype)
-            if {int, type(None)}.issuperset(map(type, bounds)):  # a tensor could change
-                self._last_slice = bounds, part
-            return part
+            bounds, last = key.indices(self.shape[0]), self._last_slice
+            if last is None or last[0] != bounds:
+                with torch.inference_mode(False):  # a later call may be outside it
+                    last = bounds, Int8Table(self.codes[key], self.scales[key], self.dtype)
+                self._last_slice = last
+            return last[1]
         rows = try_int8(key, None, False, self, EACH, None, None)
         return super().__getitem__(key) if rows is None else rows
 
@@ -118,19 +117,26 @@ class Int8Table(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        is_first = bool(args) and isinstance(args[0], Int8Table)
+        table = args[0] if args and isinstance(args[0], Int8Table) else None
         # Autograd ties a view to its base, which an inference tensor cannot be.
-        leaves = func.is_view and is_first and torch.is_inference_mode_enabled()
-        leaves = leaves and not args[0].is_inference()
-        with torch.inference_mode(False) if leaves else contextlib.nullcontext():
-            if is_first and (handler := _HANDLERS.get(func)):
-                if (result := handler(func, *args, **kwargs)) is not NotImplemented:
-                    return result
-            elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        is_view = func.is_view and table is not None and not table.is_inference()
+        if is_view and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return cls.__torch_dispatch__(func, types, args, kwargs)
+        if table is not None and (handler := _HANDLERS.get(func)):
+            if (result := handler(func, *args, **kwargs)) is not NotImplemented:
                 return result
-            if any(isinstance(each, Int8Table) for each in _torch.written(func, args, kwargs)):
-                _refuse_write(str(func))
-            return func(*dequantized(args), **{k: dequantized(v) for k, v in kwargs.items()})
+        # Where autograd is off, as in inference mode, a composite op arrives whole.
+        elif _is_composite(func):
+            return func.decompose(*args, **kwargs)
+        if any(isinstance(each, Int8Table) for each in _torch.written(func, args, kwargs)):
+            _refuse_write(str(func))
+        return func(*dequantized(args), **{k: dequantized(v) for k, v in kwargs.items()})
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    return func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
 def try_int8(
@@ -217,7 +223,9 @@ def empty_int8_table(
 
 
 def _dequantize(table: Int8Table, codes: Tensor, scales: Tensor) -> Tensor:
-    return codes.to(wide_dtype(table.dtype)).mul_(scales).to(table.dtype)
+    if table.dtype is torch.float32:
+        return codes * scales
+    return (codes.to(wide_dtype(table.dtype)) * scales).to(table.dtype)
 
 
 def _refuse_write(how: str) -> NoReturn:
