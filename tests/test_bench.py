@@ -32,7 +32,9 @@ def test_it_times_a_users_lengths_and_writes_json_and_a_chart(tmp_path, capsys):
     assert "yours GRU" in chart.read_text()
 
 
-@pytest.mark.parametrize("suite", ["recurrent_options", "packing", "block_lstm", "linear_topk"])
+@pytest.mark.parametrize(
+    "suite", ["recurrent_options", "packing", "block_lstm", "linear_topk", "int8_tables"]
+)
 def test_other_suites_take_a_users_sizes(suite, capsys):
     bench.main([suite, *QUICK, "--batch", "3", "--length", "4", "--inputs", "5"])
     assert "yours" in capsys.readouterr().out

@@ -30,10 +30,14 @@ SEARCHES = (
 
 
 def run(settings: Settings) -> Iterator[Row]:
+    for search in searches(settings):
+        yield _row(search, settings)
+
+
+def searches(settings: Settings, *more: Search) -> list[Search]:
     bags = [each for each in settings.custom if isinstance(each, Bags)]
     own = [Search(b.name, len(b.lengths), b.rows, b.dim, min(b.rows, 10)) for b in bags]
-    for search in settings.chosen([*SEARCHES, *own]):
-        yield _row(search, settings)
+    return settings.chosen([*SEARCHES, *more, *own])
 
 
 def _row(search: Search, settings: Settings) -> Row:
