@@ -6,8 +6,9 @@ namespace {
 // Rough costs in cycles. They only have to rank the choices.
 constexpr double kThreadStart = 8000;
 constexpr double kBarrier = 600;
-// A frozen layer's step can be so short that the whole wait for the others' state counts.
-constexpr double kExchange = 1200, kExchangePerMember = 300;
+// What sharing units adds to those in a frozen layer, where no packing repays it: for a step, for
+// each of its members, and for a line.
+constexpr double kFrozenBarrier = 1200, kFrozenMember = 300, kFrozenLine = 36;
 constexpr double kSharedLine = 12;      // reading a cache line that another core has just written
 constexpr double kGateArithmetic = 40;  // for one vector of units
 constexpr double kL2Bytes = 600e3;      // of weights that stay in the L2 cache from step to step
@@ -28,7 +29,11 @@ Costs costs(const Layer& layer, int members, int passes) {
               bytes / (bytes < kL2Bytes ? kL2BytesPerCycle : kL3BytesPerCycle)};
   if (members > 1) {
     costs.token += kSharedLine * passes * passes * (layer.inputs + layer.hidden) / 16;
-    costs.step += kBarrier + (layer.packed ? kExchange + kExchangePerMember * members : 0);
+    costs.step += kBarrier;
+  }
+  if (members > 1 && layer.packed) {
+    costs.token += kFrozenLine * (layer.inputs + layer.hidden) / 16;
+    costs.step += kFrozenBarrier + kFrozenMember * members;
   }
   return costs;
 }
