@@ -58,9 +58,9 @@ struct Int8Sums {
   float scale(int64_t i) const { return *scales[ids[i]] * (!kBare && weights ? weights[i] : 1); }
 
   bool skips(int64_t i) const {
-    if (uint64_t(ids[i]) < uint64_t(rows)) [[likely]]
-      return ids[i] == padding;
-    return !(*sound = false);
+    const bool outside = uint64_t(ids[i]) >= uint64_t(rows);
+    if (outside) *sound = false;
+    return outside || ids[i] == padding;
   }
 
   // This is asked ahead of time too, which is the moment to fetch the scale.
