@@ -23,7 +23,7 @@ struct WeightsFields {
   PADLESS_FIELDS(input, hidden, projection, input_bias, hidden_bias, peephole)
 };
 
-// `Stack` in ops/recurrent/_frozen.py.
+// `Stack` in ops/recurrent/frozen.py.
 struct StackFields {
   std::string_view cell;
   int64_t inputs, hidden, proj_size, directions;

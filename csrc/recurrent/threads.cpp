@@ -8,7 +8,7 @@ constexpr double kThreadStart = 8000;
 constexpr double kBarrier = 600;
 // What sharing units adds to those in a frozen layer, where no packing repays it: for a step, for
 // each of its members, and for a line.
-constexpr double kFrozenBarrier = 1200, kFrozenMember = 300, kFrozenLine = 36;
+constexpr double kFrozenBarrier = 2000, kFrozenMember = 300, kFrozenLine = 36;
 constexpr double kSharedLine = 12;      // reading a cache line that another core has just written
 constexpr double kGateArithmetic = 40;  // for one vector of units
 constexpr double kL2Bytes = 600e3;      // of weights that stay in the L2 cache from step to step

@@ -19,7 +19,8 @@ from padless.nn._accelerate import forget_original_class
 from padless.nn._frozen_weights import FrozenWeights
 from padless.nn._recurrent import GRU, LSTM, RNN, _Recurrent, layer_suffixes
 from padless.nn._recurrent_cells import GRUCell, LSTMCell, RNNCell
-from padless.ops.recurrent import CELLS, Layer, Result, frozen_build
+from padless.ops.recurrent import CELLS, Layer, Result
+from padless.ops.recurrent.frozen import frozen_build
 from padless.ragged import Ragged
 
 
@@ -149,7 +150,7 @@ _PAIRS = tuple, list
 def freeze_layer(module: Any, dtype: torch.dtype | None) -> Any:
     """Freeze `module` in place. One whose weights are not plain parameters is left as it is."""
     if not isinstance(module, FrozenWeights):
-        own = type(module)
+        own: Any = type(module)
         module.__class__ = _frozen_class(own)
         if not module._has_plain_weights():
             module.__class__ = own
@@ -171,7 +172,7 @@ def _frozen_class(own: type) -> type:
     def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
         # pickle finds a class by its name. One that `accelerate` made says how to make it again.
         made = "__reduce_ex__" in vars(own)
-        recipe = own.__reduce_ex__(layer, protocol)[:2] if made else (None, (own,))  # type: ignore[call-arg, arg-type]
+        recipe = own.__reduce_ex__(layer, protocol)[:2] if made else (None, (own,))  # type: ignore[call-arg]
         return _new_frozen, recipe, layer.__getstate__()
 
     members = {"__module__": own.__module__, "__doc__": own.__doc__, "__reduce_ex__": reduce}
@@ -180,7 +181,8 @@ def _frozen_class(own: type) -> type:
 
 def _new_frozen(make: Callable[..., Any] | None, arguments: tuple[Any, ...]) -> Any:
     """Pickles name this function."""
-    return object.__new__(_frozen_class(arguments[0] if make is None else type(make(*arguments))))
+    own: Any = arguments[0] if make is None else type(make(*arguments))
+    return object.__new__(_frozen_class(own))
 
 
 def _cell_name(module: FrozenWeights, usual: str) -> str:

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from padless import _torch
 from padless.nn._recurrent_base import RecurrentModule, weight_names
-from padless.ops.recurrent import (
-    CELLS,
+from padless.ops.recurrent import CELLS, Weights
+from padless.ops.recurrent.frozen import (
     Stack,
-    Weights,
     blocked,
     dequantize,
     frozen_build,

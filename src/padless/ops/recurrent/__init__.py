@@ -10,15 +10,6 @@ from padless._core.route import Route, tracing
 from padless.ops.dropout_add import dropout
 from padless.ops.recurrent import _cpu, _op, _reference, _released, _scan, _supplied  # noqa: F401
 from padless.ops.recurrent._buffers import empty_result, map_floats, map_weights
-from padless.ops.recurrent._frozen import (
-    Stack,
-    blocked,
-    dequantize,
-    frozen_build,
-    pack,
-    quantize,
-    unblocked,
-)
 from padless.ops.recurrent._layer import (
     KEEP_GATES,
     KEEP_NOTHING,
@@ -42,22 +33,15 @@ __all__ = [
     "Gradients",
     "Layer",
     "Result",
-    "Stack",
     "Upstream",
     "Weights",
-    "blocked",
     "choose_shortcut",
-    "dequantize",
-    "frozen_build",
     "layer_gradients",
-    "pack",
-    "quantize",
     "run_layer",
     "run_stack",
     "scan_is_faster",
     "serve",
     "triton_is_faster",
-    "unblocked",
     "writable",
 ]
 
