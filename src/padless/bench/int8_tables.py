@@ -32,6 +32,7 @@ def _bags(workload: Bags, settings: Settings) -> Iterator[Row]:
     frozen = padless.freeze(layer, torch.int8)
     packed = theirs.embedding_bag_byte_prepack(layer.weight)
     by_torch = partial(theirs.embedding_bag_byte_rowwise_offsets, packed)
+    lookups: dict[str, Callable[..., object]]
     lookups = {"padless": frozen, "float32": layer, "torch int8": by_torch}
     offsets, count = lengths.cumsum(0) - lengths, int(lengths.sum())
     laws = {

@@ -63,5 +63,5 @@ def _rows_of(whole: Tensor, view: Tensor) -> slice | None:
     alike = whole.shape[1:] == (width,) and whole.dtype is view.dtype
     if not (alike and width and whole.is_contiguous() and view.is_contiguous()):
         return None
-    first, rest = divmod(view.storage_offset() - whole.storage_offset(), width)
+    first, rest = divmod(int(view.storage_offset() - whole.storage_offset()), width)
     return slice(first, first + rows) if not rest and 0 <= first <= whole.shape[0] - rows else None
