@@ -48,6 +48,14 @@ def test_the_scan_suite_takes_a_users_sizes(monkeypatch, capsys):
     assert "yours LSTM proj_size=4" in output
 
 
+@pytest.mark.parametrize("lengths", ["3\n3\n", "3\n0\n5\n"], ids=["equal", "ragged"])
+def test_frozen_layers_are_timed_in_both_dtypes(tmp_path, capsys, cpu_kernels, lengths):
+    (path := tmp_path / "lengths.txt").write_text(lengths)
+    main(["serving", "--lengths", str(path), "--hidden", "20", "--seconds", "0"])
+    shown = capsys.readouterr().out
+    assert all(table in shown for table in ("Frozen in float32", "LSTM in int8", "GRU in int8"))
+
+
 def test_the_torch_back_end_is_timed_on_a_users_sizes(capsys):
     bench.main(["torch_backend", *QUICK, "--batch", "3", "--length", "4"])
     assert "yours GRU" in capsys.readouterr().out
