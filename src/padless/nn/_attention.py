@@ -61,7 +61,7 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
             and key_padding_mask is attn_mask is None
             and not need_weights
         ):
-            short = not query.is_nested and may_be_short(self, query)  # type: ignore[arg-type, union-attr]
+            short = not query.is_nested and may_be_short(self, query)  # type: ignore[arg-type]
             if short and (out := attend_if_short(self, query, None, bool(is_causal))) is not None:  # type: ignore[arg-type]
                 return out, None
         first, out_weight = self.batch_first, output_weight(self)

@@ -76,7 +76,7 @@ class Int8Table(Tensor):
         new = quantize_table("an int8 table", "the new rows", rows)
         self.codes[key], self.scales[key] = new.codes, new.scales
 
-    def requires_grad_(self, requires_grad: bool = True) -> "Int8Table":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "Int8Table":
         if requires_grad:
             _refuse_write("training")
         return self
