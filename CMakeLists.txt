@@ -29,8 +29,9 @@ set(row_sums_options -falign-functions=64)
 if(NOT PADLESS_SANITIZE)
   list(APPEND row_sums_options -O2 -ftree-vectorize)
 endif()
-set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/groups.cpp csrc/tables/int8_lookup.cpp
+set_source_files_properties(csrc/tables/lookup.cpp csrc/tables/int8_lookup.cpp
                             PROPERTIES COMPILE_OPTIONS "${row_sums_options}")
+set_source_files_properties(csrc/tables/groups.cpp PROPERTIES COMPILE_OPTIONS -falign-functions=64)
 
 # Each instruction set gets an extension module of its own. Nothing is linked across them, so
 # the linker cannot hand an older CPU the AVX-512 copy of an inline function.

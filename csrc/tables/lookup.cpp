@@ -46,7 +46,7 @@ struct BagSums {
   bool skips(int64_t i) const {
     const int64_t id = ids[i];
     if (uint64_t(id) < uint64_t(rows)) [[likely]]
-      return id == padding;
+      return kTiles != Tiles::kMany && id == padding;
     *sound = false;
     return true;
   }
@@ -92,12 +92,12 @@ bool sum_bags(const Lookup<T>& lookup, int64_t first, int64_t last, Wide<T>* cli
                                       &sound};
     sum_rows<T>(job, first, last, lookup.width);
   };
-  // Loading a scale, or asking what kind the ids are, is each a tenth of a short bag's time. Only
-  // the usual cases are worth the build time of a loop that does neither.
+  // Loading a scale, looking for padding, or asking what kind the ids are, each costs a short bag
+  // 5 to 10%. Only the usual cases are worth the build time of a loop that does without.
   lookup.ids.visit([&]<class Id>(Id ids) {
     constexpr bool kFloat = std::is_same_v<T, float>, kInt64 = std::is_same_v<Id, const int64_t*>;
-    if constexpr (kFloat || (kInt64 && sizeof(T) == 2)) {
-      if (!scales) return sum(ids, std::false_type{});
+    if constexpr (kFloat || std::is_same_v<T, BFloat16> || (kInt64 && sizeof(T) == 2)) {
+      if (!scales && !(kFloat && kInt64 && lookup.padded)) return sum(ids, std::false_type{});
     }
     if constexpr (kFloat && kInt64) {
       sum(ids, std::true_type{});

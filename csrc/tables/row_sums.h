@@ -27,9 +27,12 @@ enum class Tiles {
   kMany,   // and more sizes, so that a wide row takes fewer passes
 };
 
-// The columns [column, column + n) of the sums, in K vectors. The last one overlaps its neighbour
-// so as to need no mask, unless the whole row is `kNarrow`er than a vector.
-template <class T, int K, bool kNarrow, class Job>
+// How K vectors cover a tile's columns: in part of one, with the last overlapping its neighbour so
+// as to need no mask, or exactly.
+enum class Fit { kNarrow, kOverlap, kExact };
+
+// The columns [column, column + n) of the sums.
+template <class T, int K, Fit kFit, class Job>
 struct SumTile {
   using V = Vec<Wide<T>>;
   static constexpr int64_t kBytes = K * kLanes<T> * sizeof(T);
@@ -40,8 +43,10 @@ struct SumTile {
 
   int64_t column, n;
 
-  int64_t lanes() const { return kNarrow ? n % kLanes<T> : kLanes<T>; }
-  int64_t at(int k) const { return kNarrow ? 0 : k < K - 1 ? k * kLanes<T> : n - kLanes<T>; }
+  int64_t lanes() const { return kFit == Fit::kNarrow ? n % kLanes<T> : kLanes<T>; }
+  int64_t at(int k) const {
+    return k < K - 1 || kFit != Fit::kOverlap ? k * kLanes<T> : n - kLanes<T>;
+  }
 
   // Adds the terms [i, end), and returns how many it skipped. Term `end + ahead - 1` must exist.
   PADLESS_INLINE int64_t add(const Job& job, int64_t i, int64_t end, int64_t ahead,
@@ -114,7 +119,14 @@ struct SumTile {
     if constexpr (Job::kTiles != Tiles::kFew) {
       int64_t stop = job.plain ? last : first;
       while (stop > first && job.start(stop) > job.count - kAhead) --stop;
-      while (first < stop && (first = short_sums(*this, job, first, stop)) < stop) {
+      auto run_short = [&] {
+        if constexpr (Job::kTiles == Tiles::kMany && K % 2 == 0 && K <= 8) {
+          using Exact = SumTile<T, K, Fit::kExact, Job>;
+          if (n == K * kLanes<T>) return Exact::short_sums({column, n}, job, first, stop);
+        }
+        return short_sums(*this, job, first, stop);
+      };
+      while (first < stop && (first = run_short()) < stop) {
         any_sums(*this, job, first, first + 1);
         ++first;
       }
@@ -126,7 +138,7 @@ struct SumTile {
 // Each tile is a pass over the terms, so the first of `kSizes` that fits is taken.
 template <class T, int... kSizes, class Job>
 void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width) {
-  if (width < kLanes<T>) return SumTile<T, 1, true, Job>{0, width}.run(job, first, last);
+  if (width < kLanes<T>) return SumTile<T, 1, Fit::kNarrow, Job>{0, width}.run(job, first, last);
   // Several tiles take turns over runs of sums, while the rows' pages are still in the TLB.
   constexpr int64_t kRunTerms = 256;
   for (int64_t end = first; first < last; first = end) {
@@ -138,7 +150,7 @@ void sum_tiles(const Job& job, int64_t first, int64_t last, int64_t width) {
       auto takes = [&]<int K>() {
         if (width - column <= (K - 1) * kLanes<T>) return false;
         n = std::min<int64_t>(width - column, K * kLanes<T>);
-        SumTile<T, K, false, Job>{column, n}.run(job, first, end);
+        SumTile<T, K, Fit::kOverlap, Job>{column, n}.run(job, first, end);
         return true;
       };
       (takes.template operator()<kSizes>() || ...);

@@ -7,6 +7,7 @@ another NamedTuple; or a list of NamedTuples, which is flattened to one list for
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -91,6 +92,7 @@ class Fields:
                 self._lists.append(at)
             elif node.arguments[0].type.startswith("Tensor"):
                 self._tensors.append(at)
+        self._only_tensors = len(self._tensors) == len(self.nodes)
 
     @staticmethod
     def of(kind: Any) -> "Fields":
@@ -108,6 +110,9 @@ class Fields:
 
     def split(self, value: Sequence[Any], tensors: list[Any]) -> list[Any]:
         """Append what is in each place for a tensor, None included, and return all the rest."""
+        if self._only_tensors:
+            tensors += value
+            return []
         rest = list(value)
         for at in self._lists:
             tensors += rest[at]
@@ -123,9 +128,11 @@ class Fields:
 
     def join(self, rest: list[Any], tensors: Iterator[Any]) -> Any:
         """The inverse of `split`. Anything may stand in the place of the tensors."""
+        if self._only_tensors:
+            return self.make(*islice(tensors, len(self.nodes)))
         value = list(rest)
         for at in self._lists:
-            value[at] = [next(tensors) for _ in range(value[at])]
+            value[at] = list(islice(tensors, value[at]))
         for at in self._tensors:
             value[at] = next(tensors)
         for at, inner in self._nested:

@@ -29,12 +29,14 @@ States = MutableMapping[Tensor, Any]
 
 # A step reads its group up to three times, and checking the options is a tenth of a small one.
 _remembered_rule = functools.lru_cache(maxsize=64)(rules.make_rule)
+_CONSTANT_TYPES = frozenset([float, int, bool, tuple, type(None)])
 
 
-def _is_constant(option: object) -> bool:
-    if type(option) is tuple:
-        return all(map(_is_constant, option))
-    return type(option) in (float, int, bool) or option is None
+def _are_constant(options: dict[str, Any]) -> bool:
+    """A tensor can change in place, and a list has no hash."""
+    betas = options.get("betas")
+    values = [*options.values(), *betas] if type(betas) is tuple else options.values()
+    return _CONSTANT_TYPES.issuperset(map(type, values))
 
 
 class Change(NamedTuple):
@@ -70,7 +72,7 @@ class Group:
         # As in torch, only the first rate must not be negative. A schedule may round below 0.
         lr = rules.real_number(op, "lr", lr)
         options = self._options | {"lr": abs(lr)}
-        make = _remembered_rule if all(map(_is_constant, options.values())) else rules.make_rule
+        make = _remembered_rule if _are_constant(options) else rules.make_rule
         rule = make(op, rule_name, **options)
         self.rule = rule._replace(lr=lr) if lr < 0 else rule
 

@@ -119,7 +119,7 @@ class TableLookup(torch.autograd.Function):
         lookups = [Lookup(0, ids, offsets, weights, mode, padding)]
         call = LookupCall(op, [table], [rows], [width], lookups, [sparse], 0.0, by_frequency, True)
         of_table, of_weights, _ = ctx.needs_input_grad
-        if _handover.owners or not eager_cpu_kernels() or needs_reference_backward(grad):
+        if not eager_cpu_kernels() or needs_reference_backward(grad):
             flags = [Lookup(0, False, False, of_weights)]  # type: ignore[arg-type]
             wanted = call._replace(tables=[of_table], lookups=flags)
             found = _lookup.backward(BackwardPass(call, [argmax], (grad, None), wanted, ctx))
@@ -129,6 +129,8 @@ class TableLookup(torch.autograd.Function):
                 None,
             )
         grad, table_grad, weights_grad = grad.contiguous(), None, None
+        if sparse and _handover.owners:
+            (of_table,) = _handover.hand_over(call, grad, argmax, ctx, [of_table])
         if of_weights:
             _cpu.weight_gradients(call, grad, [weights_grad := torch.empty_like(weights)])
         if of_table and sparse:
