@@ -72,7 +72,13 @@ class _Records:
 
 
 class Fields:
-    """The fields of a NamedTuple, or the parameters of a function, which `make` puts together."""
+    """The fields of a NamedTuple, or the parameters of a function, which `make` puts together.
+
+    Attributes:
+        split: `split(value, tensors)` appends what is in each place for a tensor, None included,
+            and returns a list of all the rest, by field. Lists of tensors go first.
+        join: `join(rest, iterator)` is its inverse. Anything may stand in place of the tensors.
+    """
 
     def __init__(
         self, make: Callable[..., Any], hints: Mapping[str, Any], defaults: Mapping[str, Any]
@@ -80,19 +86,7 @@ class Fields:
         self.make = make
         self.nodes = [_node(name, hints[name], defaults.get(name, REQUIRED)) for name in hints]
         self.arguments = [argument for node in self.nodes for argument in node.arguments]
-        # Where the tensors are, so that an eager call need not look at any other field.
-        self._tensors, self._lists, self._nested, self._records = [], [], [], []
-        for at, node in enumerate(self.nodes):
-            if isinstance(node, Fields):
-                self._nested.append((at, node))
-            elif isinstance(node, _Records):
-                if any(each.type.startswith("Tensor") for each in node.arguments):
-                    self._records.append((at, node.item))
-            elif node.arguments[0].type == "Tensor[]":
-                self._lists.append(at)
-            elif node.arguments[0].type.startswith("Tensor"):
-                self._tensors.append(at)
-        self._only_tensors = len(self._tensors) == len(self.nodes)
+        self.split, self.join = _write_split_and_join(make, self.nodes)
 
     @staticmethod
     def of(kind: Any) -> "Fields":
@@ -108,44 +102,39 @@ class Fields:
     def unflatten(self, flat: Iterator[Any]) -> Any:
         return self.make(*[node.unflatten(flat) for node in self.nodes])
 
-    def split(self, value: Sequence[Any], tensors: list[Any]) -> list[Any]:
-        """Append what is in each place for a tensor, None included, and return all the rest."""
-        if self._only_tensors:
-            tensors += value
-            return []
-        rest = list(value)
-        for at in self._lists:
-            tensors += rest[at]
-            rest[at] = len(rest[at])
-        for at in self._tensors:
-            tensors.append(rest[at])
-            rest[at] = None
-        for at, inner in self._nested:
-            rest[at] = inner.split(rest[at], tensors)
-        for at, inner in self._records:
-            rest[at] = [inner.split(item, tensors) for item in rest[at]]
-        return rest
-
-    def join(self, rest: list[Any], tensors: Iterator[Any]) -> Any:
-        """The inverse of `split`. Anything may stand in the place of the tensors."""
-        if self._only_tensors:
-            return self.make(*islice(tensors, len(self.nodes)))
-        value = list(rest)
-        for at in self._lists:
-            value[at] = list(islice(tensors, value[at]))
-        for at in self._tensors:
-            value[at] = next(tensors)
-        for at, inner in self._nested:
-            value[at] = inner.join(value[at], tensors)
-        for at, inner in self._records:
-            value[at] = [inner.join(item, tensors) for item in value[at]]
-        return self.make(*value)
-
     def map(self, function: Callable[[Tensor], Any], value: Sequence[Any]) -> Any:
         """`value`, with `function` applied to each of its tensors."""
         tensors: list[Any] = []
         rest = self.split(value, tensors)
         return self.join(rest, (None if each is None else function(each) for each in tensors))
+
+
+def _write_split_and_join(make: Any, nodes: Sequence[Any]) -> tuple[Any, Any]:
+    """A call with its backward pass runs these eight times. Written out for these fields, as
+    `dataclasses` writes its methods, they take a third of the time of a loop over the fields.
+    """
+    scope: dict[str, Any] = {"make": make, "islice": islice, "new": tuple.__new__}
+    names = [f"f{at}" for at in range(len(nodes))]
+    steps = []  # the rank of each field that holds tensors, and its lines in the two functions
+    for f, node in zip(names, nodes, strict=True):
+        if not any(each.type.startswith("Tensor") for each in node.arguments):
+            continue
+        if isinstance(node, Fields | _Records):
+            inner = node if isinstance(node, Fields) else node.item
+            scope |= {f"split_{f}": inner.split, f"join_{f}": inner.join}
+            call = "{0}_{1}({1}, t)" if inner is node else "[{0}_{1}(each, t) for each in {1}]"
+            steps.append((2, *(f"{f} = {call.format(verb, f)}" for verb in ("split", "join"))))
+        elif node.arguments[0].type == "Tensor[]":
+            steps.append((0, f"t += {f}; {f} = len({f})", f"{f} = list(islice(t, {f}))"))
+        else:
+            steps.append((1, f"t.append({f}); {f} = None", f"{f} = next(t)"))
+    steps.sort(key=lambda step: step[0])
+    fields = "".join(f"{name}, " for name in names)
+    made = f"new(make, ({fields}))" if is_record(make) else f"make({fields})"
+    for which, verb, result in ((1, "split", f"[{fields}]"), (2, "join", made)):
+        lines = [f"[{fields}] = value", *(step[which] for step in steps), f"return {result}"]
+        exec("\n    ".join([f"def {verb}(value, t):", *map(str, lines)]), scope)
+    return scope["split"], scope["join"]
 
 
 def is_record(hint: Any) -> bool:

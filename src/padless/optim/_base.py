@@ -54,12 +54,12 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        stepper.begin_step(op)
         with torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
+            read = stepper.begin_step(op)
             apply_gradients(
                 (its_group, param)
                 for group in self.param_groups
-                for its_group in [self._read(group)]
+                for its_group in [read.get(id(group)) or self._read(group)]
                 for param in group["params"]
                 if param.grad is not None
             )

@@ -93,8 +93,11 @@ class Stepper:
             self._with_gradients.clear()
         self._zeroed = set(self._with_gradients)
 
-    def begin_step(self, op: str) -> None:
-        """Refuse the step if the ordinary one, taken now, would differ from the updates made."""
+    def begin_step(self, op: str) -> dict[int, Group]:
+        """Refuse the step if the ordinary one, taken now, would differ from the updates made.
+
+        Returns the groups that it has read, by their ids.
+        """
         while self._zeroed:  # a gradient of zeros counts as a step, and momentum acts on it
             table = self._zeroed.pop()
             if table.grad is None and table not in self._updated:
@@ -111,6 +114,7 @@ class Stepper:
                 self.refuse(op, "a change to a parameter group before step()", table)
             if self._versions(table) != versions:
                 self.refuse(op, "a change to a table or its state before step()", table)
+        return read
 
     def end_step(self) -> None:
         if self._undo:
