@@ -40,6 +40,9 @@ struct SumTile {
   // stay in the L1 cache until they are used, and CPUs with AVX-512 mostly have a larger one.
   static constexpr int64_t kAhead =
       std::clamp<int64_t>((kVectorBytes == 64 ? 16384 : 8192) / kBytes, 16, 64);
+  // The prefetch of a row's last byte stands in for its last line. A row that starts within a line
+  // has one more, and in a wide tile that is worth another instruction.
+  static constexpr int64_t kSpared = K < 8 || kFit == Fit::kExact ? kCacheLine : 0;
 
   int64_t column, n;
 
@@ -56,7 +59,7 @@ struct SumTile {
     for (; i < end; ++i) {
       const uintptr_t later = uintptr_t(values) + job.offset(i + ahead) * sizeof(T);
       PADLESS_UNROLL
-      for (int64_t byte = 0; byte == 0 || byte + kCacheLine < kBytes; byte += kCacheLine) {
+      for (int64_t byte = 0; byte == 0 || byte + kSpared < kBytes; byte += kCacheLine) {
         __builtin_prefetch((const void*)(later + byte));
       }
       __builtin_prefetch((const void*)(later + at(K - 1) * sizeof(T) + kBytes / K - 1));

@@ -80,7 +80,7 @@ def _equal_offsets(rows: int, steps: int) -> Tensor:
 def _run(
     attention: Any, x: Tensor, offsets: Tensor, causal: bool, others: Any = (), options: Any = ()
 ) -> Tensor | None:
-    if others and not _is_short(*x.shape, others[0].out_features):
+    if others and not _is_short(x.shape[0], x.shape[1], others[0].out_features):
         return None
     if attention.training or attention.bias_k is not None or attention.add_zero_attn:
         return None
