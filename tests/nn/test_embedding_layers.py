@@ -203,6 +203,8 @@ def test_only_a_swapped_layer_keeps_torchs_repeated_rows(cpu_kernels, name):
     [
         ((IDS[0], torch.tensor([0, 2, 1])), ValueError, "offsets must not decrease"),
         ((IDS[0], torch.tensor([0, 4])), ValueError, "offsets must not decrease"),
+        ((IDS[0], torch.tensor([1, 2])), ValueError, "offsets must start at 0"),
+        ((IDS[0], torch.tensor([-1, 2])), ValueError, "offsets must start at 0"),
         ((IDS + 1,), IndexError, "id 9 at position 5"),
     ],
 )

@@ -1,5 +1,6 @@
 """`MultiheadAttention`: torch's module, over `padless.attention`."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,8 +11,15 @@ from torch.nn import functional
 from padless import _torch
 from padless._core.checks import Integers, check_probability, differ
 from padless._core.dtypes import widened
-from padless.nn._attention_input import Unpadded, check_input, read_masks, read_rows, zero_padding
-from padless.nn._module import Module
+from padless.nn._attention_input import (
+    Unpadded,
+    check_input,
+    is_tiny,
+    read_masks,
+    read_rows,
+    zero_padding,
+)
+from padless.nn._module import TORCH_REFUSALS, Module
 from padless.nn._short_layer import attend_if_short, may_be_short
 from padless.ops import segments
 from padless.ops.attention import Call, attend
@@ -55,14 +63,15 @@ class MultiheadAttention(Module, nn.MultiheadAttention):
         if dense and need_weights and (attn_mask is not None or not is_causal):
             given = key_padding_mask, True, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *given)  # type: ignore[arg-type]
-        if (
-            dense
-            and query is key is value
-            and key_padding_mask is attn_mask is None
-            and not need_weights
-        ):
-            short = not query.is_nested and may_be_short(self, query)  # type: ignore[arg-type]
-            if short and (out := attend_if_short(self, query, None, bool(is_causal))) is not None:  # type: ignore[arg-type]
+        unpadded = dense and key_padding_mask is None and not need_weights
+        if unpadded and is_tiny(query, attn_mask, is_causal):
+            with contextlib.suppress(*TORCH_REFUSALS):  # the checks below explain them
+                given = None, False, attn_mask, average_attn_weights, is_causal
+                return super().forward(query, key, value, *given)  # type: ignore[arg-type]
+        elif unpadded and query is key is value and attn_mask is None:
+            x: Any = query
+            short = not x.is_nested and may_be_short(self, x)
+            if short and (out := attend_if_short(self, x, None, bool(is_causal))) is not None:
                 return out, None
         first, out_weight = self.batch_first, output_weight(self)
         check_input(_OP, "query", query, self.embed_dim, out_weight)

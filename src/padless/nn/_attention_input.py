@@ -91,9 +91,7 @@ def read_masks(
                 f"{op}: the key padding mask must have a flag for each key, in the shape "
                 f"{list(grid)}, got {list(padding_mask.shape)}."
             )
-    fusable: Any = batched and not for_torch
-    if fusable and padding_mask is None:
-        fusable = _beats_torch(query) and ((is_causal and attn_mask is None) or not _is_tiny(query))
+    fusable: Any = batched and not for_torch and (padding_mask is not None or _beats_torch(query))
     if fusable and (is_causal or attn_mask is not None):
         fusable = query.shape[time] == key.shape[time]
         # As in torch, the hint is believed unless there is padding too.
@@ -158,9 +156,14 @@ def _beats_torch(x: Tensor) -> bool:
     return route_for(x, has_triton=False) == "cpu" and not (tracing() and exporting())
 
 
-def _is_tiny(x: Tensor) -> bool:
-    """Whether the op's Python would outweigh its gain. Plain inference has a kernel for these."""
-    return not (tracing() or is_plain_inference()) and x.numel() < _FEWEST_ITEMS * x.shape[-1]
+def is_tiny(x: Any, mask: Any, is_causal: bool) -> bool:
+    """Whether to leave to torch a call with no padding, as our Python would outweigh the gain.
+
+    Plain inference has a kernel of its own for these.
+    """
+    if type(x) is not Tensor or (is_causal and mask is None) or tracing() or is_plain_inference():
+        return False
+    return x.is_cpu and not x.is_nested and x.ndim == 3 and x.numel() < _FEWEST_ITEMS * x.shape[2]
 
 
 def _can_read(x: Tensor) -> bool:

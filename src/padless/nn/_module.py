@@ -4,6 +4,8 @@ from torch import nn
 
 from padless._core.late_errors import check_errors
 
+# How torch's layers refuse input.
+TORCH_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
 # The attribute in which `accelerate` keeps the class that a layer had.
 ORIGINAL = "_class_before_padless"
 

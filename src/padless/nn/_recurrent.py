@@ -11,8 +11,8 @@ from padless import _torch
 from padless._core.checks import Integers, check_choice, check_probability
 from padless._core.dtypes import autocasts, result_dtype
 from padless._core.route import tracing
+from padless.nn._module import TORCH_REFUSALS
 from padless.nn._recurrent_base import (
-    TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,

@@ -18,9 +18,6 @@ from padless.ops.recurrent import CELLS, Layer, Weights
 
 Device = torch.device | str | int | None
 
-# How torch's layers refuse input.
-TORCH_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
-
 _NAMES = Weights("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")  # type: ignore[arg-type]
 _OPTIONS = ("peephole", "cell_clip", "forget_bias", "reset_after", "recurrent_dropout")
 _PLAIN = {nn.Parameter, Tensor, type(None)}

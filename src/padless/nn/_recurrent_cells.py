@@ -10,8 +10,8 @@ from padless import _torch
 from padless._core.checks import check_choice, check_floats
 from padless._core.dtypes import autocasts, result_dtype
 from padless._core.route import route_for, tracing
+from padless.nn._module import TORCH_REFUSALS
 from padless.nn._recurrent_base import (
-    TORCH_REFUSALS,
     Device,
     RecurrentModule,
     check_input,

@@ -1,5 +1,6 @@
 """`TransformerEncoderLayer` and `TransformerEncoder`: torch's, on the real items alone."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,15 @@ from padless import _torch
 from padless._core.checks import Integers
 from padless._core.route import tracing
 from padless.nn._attention import MultiheadAttention, output_weight, weights_of
-from padless.nn._attention_input import Masks, check_input, read_masks, read_rows, zero_padding
-from padless.nn._module import Module
+from padless.nn._attention_input import (
+    Masks,
+    check_input,
+    is_tiny,
+    read_masks,
+    read_rows,
+    zero_padding,
+)
+from padless.nn._module import TORCH_REFUSALS, Module
 from padless.nn._short_layer import may_be_short, run_if_short
 from padless.ops.attention import attend
 from padless.ops.dropout_add import dropout, dropout_add
@@ -70,6 +78,9 @@ class TransformerEncoderLayer(Module, nn.TransformerEncoderLayer):
         `is_causal` needs no mask. The padding that `lengths` or `src_key_padding_mask` marks is
         skipped, and gives zeros.
         """
+        if src_key_padding_mask is lengths is None and is_tiny(src, src_mask, is_causal):
+            with contextlib.suppress(*TORCH_REFUSALS):  # the checks below explain them
+                return super().forward(src, src_mask, None, is_causal)  # type: ignore[arg-type]
         op, parts = "TransformerEncoderLayer", _torch.own_modules(self)
         attention = parts["self_attn"]
         first = attention.batch_first

@@ -163,28 +163,33 @@ def try_sparse_bags(
         return None
     if weights is not None or mode not in ("sum", "mean") or not torch.is_grad_enabled():
         return None
-    if eager_cpu_kernels() is None or table.dtype is not torch.float32 or _is_owned(table):
+    kernel = eager_cpu_kernels()
+    if kernel is None or table.dtype is not torch.float32 or _is_owned(table):
         return None
     try:
         total = ids.numel()
-        if not (0 < total * table.shape[1] <= _MOST_UNMERGED and table.is_cpu and ids.is_cpu):
-            return None
-        if not (ids.is_contiguous() and table.is_contiguous()):
+        if not (
+            0 < total * table.shape[1] <= _MOST_UNMERGED and ids.is_cpu and ids.is_contiguous()
+        ):
             return None
         if offsets is None and ids.ndim == 2:
             starts = torch.arange(0, total, ids.shape[1], device=ids.device)
             ids, offsets, has_last = ids.view(-1), starts, False
-        elif ids.ndim != 1 or not _are_sound(offsets, total, has_last):
+        elif ids.ndim != 1 or not _are_sound(kernel, offsets, total, has_last):
             return None
         number = SUM if mode == "sum" else MEAN
         return torch.embedding_bag(table, ids, offsets, False, number, True, None, has_last)[0]
-    except (IndexError, RuntimeError, TypeError):
+    except (IndexError, RuntimeError, TypeError, ValueError):
         return None  # our op says what is wrong
 
 
-def _are_sound(offsets: Any, total: int, has_last: bool) -> bool:
-    readable = type(offsets) is Tensor and offsets.is_cpu and offsets.is_contiguous()
-    return readable and offsets.ndim == 1 and offsets_rise(offsets, total, has_last)
+def _are_sound(kernel: Any, offsets: Any, total: int, has_last: bool) -> bool:
+    if type(offsets) is not Tensor or offsets.ndim != 1 or not offsets.numel():
+        return False
+    # torch checks the first offset and the last, which is enough if no bag is empty.
+    if not has_last and offsets.dtype is torch.int64 and kernel.ascending(offsets):
+        return True
+    return offsets.is_cpu and offsets.is_contiguous() and offsets_rise(offsets, total, has_last)
 
 
 def _fit(op: str, table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> bool:
