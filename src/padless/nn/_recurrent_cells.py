@@ -70,7 +70,7 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
         else:
             multiplies = rows * CELLS[cell].gates * hidden * (self.input_size + hidden)
             repays = multiplies >= _FEWEST_MULTIPLIES and dtype in _FLOATS and (mixed or rows >= 8)
-        if repays and not self._has_unusual_weights():
+        if x.layout is not torch.strided or (repays and not self._has_unusual_weights()):
             return None
         # Under autocast torch's results have the dtype of the state that it is given.
         found = self._by_torch(cell, theirs, x, hx, dtype)
