@@ -51,7 +51,7 @@ def test_the_scan_suite_takes_a_users_sizes(monkeypatch, capsys):
 @pytest.mark.parametrize("lengths", ["3\n3\n", "3\n0\n5\n"], ids=["equal", "ragged"])
 def test_frozen_layers_are_timed_in_both_dtypes(tmp_path, capsys, cpu_kernels, lengths):
     (path := tmp_path / "lengths.txt").write_text(lengths)
-    main(["serving", "--lengths", str(path), "--hidden", "20", "--seconds", "0"])
+    bench.main(["serving", *QUICK, "--lengths", str(path)])
     shown = capsys.readouterr().out
     assert all(table in shown for table in ("Frozen in float32", "LSTM in int8", "GRU in int8"))
 
