@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_near
+from support import KERNELS, assert_near
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing import assert_close
@@ -293,7 +293,8 @@ def test_a_backward_pass_is_refused(backend, dtype):
     x, h = torch.randn(3, 4, device=backend.device), torch.randn(1, 6, device=backend.device)
     tracked = torch.ones((), requires_grad=True, device=backend.device)
     assert not layer(x)[0].requires_grad and not cell(x).requires_grad
-    assert torch.equal(layer(x * tracked)[0], layer(x)[0])
+    # torch has one kernel for training and another for inference.
+    assert_near(layer(x * tracked)[0], layer(x)[0], 0 if backend in KERNELS else None)
     results = [layer(x * tracked)[0], layer(x, (h, h * tracked))[1][0], cell(x[:1], h * tracked)]
     cell.bias_hh.requires_grad = True
     for result in *results, cell(x):

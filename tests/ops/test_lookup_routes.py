@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from bags import MODES, WEIGHTED, bag_by_bag, bags_of, exact, five_rows, random_bags
-from support import INTERPRETED, assert_near
+from support import INTERPRETED, KERNELS, assert_near
 from torch.autograd import grad, gradgradcheck
 
 import padless
@@ -172,6 +172,8 @@ def test_updates_match_the_reference(monkeypatch, kind, options, dtype, sparse, 
     assert_near(*tables)
 
 
+# On the torch back end a plain sum has torch's rounding.
+@pytest.mark.parametrize("backend", KERNELS, indirect=True, ids=lambda backend: backend.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_short_bags_of_every_width_are_summed_exactly(backend, dtype):
     lengths = [*torch.randint(4, (60,)).tolist(), 257, 1, 2]
