@@ -48,6 +48,7 @@ def test_the_scan_suite_takes_a_users_sizes(monkeypatch, capsys):
     assert "yours LSTM proj_size=4" in output
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("lengths", ["3\n3\n", "3\n0\n5\n"], ids=["equal", "ragged"])
 def test_frozen_layers_are_timed_in_both_dtypes(tmp_path, capsys, cpu_kernels, lengths):
     (path := tmp_path / "lengths.txt").write_text(lengths)
