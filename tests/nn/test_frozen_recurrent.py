@@ -334,3 +334,14 @@ def test_it_compiles_exports_and_traces(dtype):
         check(torch.compile(frozen, backend="eager", fullgraph=True)(x), layer(x), dtype)
         check(torch.export.export(frozen, (x,)).module()(x), layer(x), dtype)
         check(torch.jit.trace(frozen, x)(x), layer(x), dtype)
+
+
+@pytest.mark.filterwarnings("error:padless.scan runs")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.int8, 2e-2)], ids=str)
+def test_scan_fuses_a_frozen_cell(cpu_kernels, dtype, tolerance):
+    cell, x = torch.nn.GRUCell(8, 8), Ragged.from_lengths(torch.randn(9, 8), [4, 5])
+    ours, theirs = (
+        padless.scan(lambda h, x, step=step: (step(x, h), h), torch.zeros(2, 8), x)[0]
+        for step in (padless.freeze(cell, dtype), cell)
+    )
+    assert_near(ours, theirs, tolerance)

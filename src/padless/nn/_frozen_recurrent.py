@@ -99,6 +99,8 @@ class _FrozenCell(FrozenWeights):
             found = packed[1].call("step", input, hx, threads, grad, None, 0, None, False)
             if found is not None:
                 return found
+        if type(input) not in (Tensor, nn.Parameter):  # such as what `scan` records a step on
+            return super().forward(input, hx)
         if wanting := _wanting_gradients(self, input, *(hx if type(hx) in _PAIRS else [hx])):
             return _NoBackward.apply(self, lambda: _FrozenCell.forward(self, input, hx), *wanting)
         if (kernel := self._frozen_kernel()) is not None:

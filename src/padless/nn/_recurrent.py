@@ -128,6 +128,8 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         return True
 
     def _beats_torch(self, cell: str, input: Any, x: Tensor) -> bool:
+        if tracing():
+            return False
         if x is input:
             steps = x.shape[self.batch_first and x.dim() == 3] if x.dim() else 0
         else:
