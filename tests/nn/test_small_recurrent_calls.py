@@ -78,3 +78,13 @@ def test_every_weight_of_a_wrong_shape_is_named(backend, name, mode):
             with mode(), pytest.raises(ValueError, match=f"{key} must have shape"):
                 layer(x)
         weight.data = right
+
+
+@also_on_torch
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_output_of_one_step_can_be_written_to(backend, name, batch_first):
+    ours, theirs = twins(name, 5, 6, batch_first=batch_first, device=backend.device)
+    x = torch.randn(1, 1, 5, device=backend.device)
+    (ours(x)[0].mul_(2) + theirs(x)[0] * 2).sum().backward()
+    assert_near(ours.weight_ih_l0.grad, theirs.weight_ih_l0.grad)

@@ -110,11 +110,13 @@ class _Recurrent(RecurrentModule, nn.RNNBase):
         if x.dtype is not weights[0].dtype and not _torch.any_autocast():
             return None
         options = self.bias, layers, self.dropout, self.training, both, self.batch_first
+        kernels: Any = CELLS[cell].torch
         try:
-            output, *state = CELLS[cell].torch.layer(x, hx, weights, *options)  # type: ignore[union-attr]
+            output, *state = kernels.layer(x, hx, weights, *options)
         except TORCH_REFUSALS:
             return None
-        return writable(output), tuple(state) if has_c else state[0]
+        # torch's own loop stacks its steps into an output that its backward pass does not read.
+        return writable(output) if kernels.onednn else output, tuple(state) if has_c else state[0]
 
     def _weights_fit(self, cell: str) -> bool:
         """oneDNN does not check their shapes, and reads past the end of one that is too small."""

@@ -98,7 +98,7 @@ class _Cell(RecurrentModule, nn.RNNCellBase):
             if hx is None:
                 zeros = torch.zeros(x.shape[0], hidden, dtype=dtype or x.dtype, device=x.device)
                 hx = (zeros, zeros) if kind.has_c else zeros
-            elif (hx[0].ndim != 2 or hx[1].ndim != 2) if kind.has_c else hx.ndim != 2:
+            elif not (_suits(hx[0], x) and _suits(hx[1], x) if kind.has_c else _suits(hx, x)):
                 return None
             found = _TORCH_STEPS[cell](x, hx, *weights) if x.ndim == 2 else None
             return _each(Tensor.squeeze, found) if unbatched else found
@@ -174,6 +174,13 @@ def _fit(weights: Any, rows: int, inputs: int, hidden: int) -> bool:
     if b_ih is None and b_hh is None:
         return True
     return b_ih.shape == b_hh.shape == (rows,) and not (b_ih.is_meta or b_hh.is_meta)
+
+
+def _suits(state: Tensor, x: Tensor) -> bool:
+    """torch checks a state's sizes, but would promote its dtype, or take a sparse one."""
+    if state.ndim != 2 or state.is_sparse:
+        return False
+    return state.dtype is x.dtype or (state.dtype in _FLOATS and autocasts(x))
 
 
 def _each(change: Any, state: Any) -> Any:
