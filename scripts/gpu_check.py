@@ -45,26 +45,26 @@ DEVICE_TESTS = ["pytest", "-m", "gpu", "tests", "-k"]
 OP_TESTS = ["pytest", "-m", "not gpu and not integration", "tests", "-k"]
 SANITIZED = "(bfloat16 and each_shape) or (bad and not graph) or fault or same_as_on_the_cpu"
 STEPS = {
-    "smoke": Step(120, "every kernel once, against the reference", [Phase(["smoke"])]),
-    "recurrent": Step(240, "the recurrent benchmark", [Phase(["recurrent"], alone=True)]),
+    "smoke": Step(90, "every kernel once, against the reference", [Phase(["smoke"])]),
+    "recurrent": Step(180, "the recurrent benchmark", [Phase(["recurrent"], alone=True)]),
     "build": Step(90, "the CPU kernels, if they are missing", [Phase(["build"])]),
     "test": Step(
-        330,
+        270,
         "the tests that need a device: races, graphs, waits and late errors",
         [Phase([*DEVICE_TESTS, f"not ({ALONE})"]), Phase([*DEVICE_TESTS, ALONE], alone=True)],
     ),
-    "bench": Step(210, "the other benchmarks", [Phase(["bench"], alone=True)]),
+    "bench": Step(180, "the other benchmarks", [Phase(["bench"], alone=True)]),
     "models": Step(
         150,
         "whole models, and the ops that have no Triton kernel",
         [Phase(["models"], alone=True, backend="")],
     ),
-    "ops": Step(330, "the tests that every back end takes", [Phase([*OP_TESTS, "triton"])]),
+    "ops": Step(300, "the tests that every back end takes", [Phase([*OP_TESTS, "triton"])]),
     "torch": Step(
-        120, "the same, on the torch back end", [Phase([*OP_TESTS, "torch"], backend="torch")]
+        90, "the same, on the torch back end", [Phase([*OP_TESTS, "torch"], backend="torch")]
     ),
     "sanitize": Step(
-        180,
+        150,
         "the smoke test and bad input under compute-sanitizer",
         [
             Phase(["smoke"], sanitized=True),

@@ -148,9 +148,9 @@ def test_a_plain_dense_call_launches_nothing(kind):
 def test_long_full_rows_take_the_kernels(batch_first, monkeypatch):
     monkeypatch.setattr(_self_check, "passes", lambda *_: True)
     monkeypatch.setattr(_triton, "forward", mock.Mock(side_effect=empty_result))
-    lstm = padless.nn.LSTM(3, 4, batch_first=batch_first)
+    lstm = padless.nn.LSTM(3, 200, batch_first=batch_first)
     with pretend(CARDS["sm_90"], forced=False):
-        lstm(torch.randn(2, 64, 3))
+        lstm(torch.randn(2, 128, 3))
     assert _triton.forward.called == batch_first
 
 

@@ -54,8 +54,8 @@ def choose_shortcut(cell: str, x: Tensor, proj_size: int, dense: bool) -> Route 
 def triton_is_faster(
     cell: str, x: Tensor, proj_size: int, hidden: int, batch: int, steps: int
 ) -> bool:
-    """Than cuDNN, on full rows. Its calls cost the host less, and its steps cost the GPU more."""
-    if tracing() or steps < 64 or hidden > 512 or batch * hidden > 2**15:
+    """Than cuDNN, on full rows. It costs the host less, and has a fast kernel up to 192 units."""
+    if tracing() or steps < 128 or not 192 < hidden <= 512 or batch * hidden > 2**14:
         return False
     return type(x) is Tensor and _route_by_dtype(cell, x, proj_size) == "triton"
 
