@@ -227,3 +227,21 @@ def test_max_norm_on_many_ids_rewrites_as_torch_does(order, width):
     assert torch.equal(ours.weight, table)
     assert torch.equal(ours(ids), theirs(ids))
     assert torch.equal(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_a_swapped_sparse_layer_scales_by_frequency_and_steps_in_backward(cpu_kernels, name):
+    ids = torch.tensor([[1], [1], [2]])
+    layer = padless.accelerate(getattr(nn, name)(3, 1, sparse=True, scale_grad_by_freq=True))
+    layer(ids).sum().backward()
+    assert layer.weight.grad.to_dense().flatten().tolist() == [0, 1, 1]
+
+    layer.scale_grad_by_freq, layer.weight.grad = False, None
+    optimizer = padless.optim.SGD(layer.parameters(), step_in_backward=True)
+    assert type(layer(ids).grad_fn).__name__ == "TableLookupBackward"
+    optimizer.release()
+
+
+def test_a_swapped_embedding_names_a_bad_id():
+    with pytest.raises(IndexError, match="Embedding: id 9 at position 5"):
+        padless.accelerate(nn.Embedding(9, 5))(IDS + 1)

@@ -24,6 +24,7 @@ from padless.ops.tables import (
     try_embedding,
     try_embedding_bag,
     try_sparse_bags,
+    try_torchs_embedding,
 )
 from padless.ragged import Ragged, in_outer_rows, innermost, with_same_rows
 
@@ -48,15 +49,12 @@ class Embedding(Module, nn.Embedding):
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             # torch's own forward is about a microsecond of Python, and this has no more to spend.
             if self.max_norm is None:
-                out = try_embedding(
-                    "Embedding",
-                    input,
-                    _torch.own_parameters(self).get("weight"),
-                    self.padding_idx,
-                    self.sparse,
-                    self.scale_grad_by_freq,
-                    ORIGINAL in self.__dict__,  # swapped by `accelerate`
-                )
+                table, out = _torch.own_parameters(self).get("weight"), None
+                padding, sparse, counted = self.padding_idx, self.sparse, self.scale_grad_by_freq
+                if ORIGINAL in self.__dict__:  # swapped by `accelerate`
+                    out = try_torchs_embedding(input, table, padding, sparse, counted)
+                if out is None:
+                    out = try_embedding("Embedding", input, table, padding, sparse, counted)
                 if out is not None:
                     return out
             return _embed(self, input, _weight_of(self))

@@ -26,7 +26,12 @@ from padless.ops.tables._call import (
     one_table_call,
     result_shape,
 )
-from padless.ops.tables._direct import try_embedding, try_embedding_bag, try_sparse_bags
+from padless.ops.tables._direct import (
+    try_embedding,
+    try_embedding_bag,
+    try_sparse_bags,
+    try_torchs_embedding,
+)
 from padless.ops.tables._handover import Handover, joined, owners, refuse_second_use
 from padless.ops.tables._int8 import gather_rows
 from padless.ops.tables._int8_table import (
@@ -111,5 +116,6 @@ __all__ = [
     "try_embedding",
     "try_embedding_bag",
     "try_sparse_bags",
+    "try_torchs_embedding",
     "update_rows",
 ]

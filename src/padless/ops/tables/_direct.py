@@ -42,12 +42,8 @@ def try_embedding(
     padding_idx: int | None,
     sparse: bool,
     by_frequency: bool,
-    as_torch: bool = False,
 ) -> Tensor | None:
-    """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet.
-
-    With `as_torch`, a sparse or 16-bit gradient on the CPU is torch's too, where that is faster.
-    """
+    """`torch.embedding`'s result, or None if the call is for our op. Nothing is checked yet."""
     # A small lookup takes torch 4 us, so the usual case asks as little as it can.
     if type(ids) is not Tensor or type(table) not in PLAIN_TYPES or is_compiling():
         return try_int8(ids, None, False, table, EACH, None, padding_idx)
@@ -58,10 +54,7 @@ def try_embedding(
     trains = torch.is_grad_enabled() and table.requires_grad
     ours = trains and (sparse or dtype not in _WIDE_DTYPES)  # whether the gradient has to be
     if table.is_cpu and ids.is_cpu and backend_for("cpu") in CPU_BUILDS:
-        count = ids.numel()
-        if ours and as_torch and (sparse or count <= _MOST_16_BIT_IDS) and not _is_owned(table):
-            ours = False
-        elif count > _MOST_IDS and table.ndim == 2 and table.is_contiguous():
+        if (count := ids.numel()) > _MOST_IDS and table.ndim == 2 and table.is_contiguous():
             if count * table.shape[1] > _MOST_ELEMENTS:
                 return None
             ours = trains
@@ -84,9 +77,32 @@ def try_embedding(
     return record_rows(op, rows, ids, table, padding, bool(sparse), by_frequency)
 
 
+def try_torchs_embedding(
+    ids: Any, table: Any, padding_idx: int | None, sparse: bool, by_frequency: bool
+) -> Tensor | None:
+    """All that torch's layer does, gradient included, for a CPU call that we cannot make faster."""
+    if type(ids) is not Tensor or type(table) is not Parameter or is_compiling():
+        return None
+    try:
+        if not (table.is_cpu and ids.is_contiguous()) or ids.is_nested:
+            return None
+        if sparse and torch.is_grad_enabled():
+            if by_frequency or _is_owned(table):
+                return None
+        elif ids.nbytes > 8 * (_MOST_IDS if table.dtype is torch.float32 else _MOST_16_BIT_IDS):
+            return None
+        if padding_idx is None:
+            padding_idx = UNSET
+        elif not 0 <= padding_idx < table.shape[0]:
+            return None
+        return torch.embedding(table, ids, padding_idx, by_frequency, sparse)
+    except (IndexError, RuntimeError, TypeError):
+        return None  # our op says what is wrong
+
+
 def _is_owned(table: Tensor) -> bool:
     """Whether an optimizer updates it in the backward pass, which takes our node."""
-    return bool(owners) and id(table) in owners
+    return id(table) in owners.data  # type: ignore[attr-defined]
 
 
 def _ids_for_torch(op: str, ids: Tensor, table: Tensor) -> Tensor | None:
