@@ -115,7 +115,8 @@ def _write_split_and_join(make: Any, nodes: Sequence[Any]) -> tuple[Any, Any]:
     """
     scope: dict[str, Any] = {"make": make, "islice": islice, "new": tuple.__new__}
     names = [f"f{at}" for at in range(len(nodes))]
-    steps = []  # the rank of each field that holds tensors, and its lines in the two functions
+    # The rank of each field that holds tensors, and its lines in the two functions.
+    steps: list[tuple[Any, ...]] = []
     for f, node in zip(names, nodes, strict=True):
         if not any(each.type.startswith("Tensor") for each in node.arguments):
             continue
@@ -133,7 +134,7 @@ def _write_split_and_join(make: Any, nodes: Sequence[Any]) -> tuple[Any, Any]:
     made = f"new(make, ({fields}))" if is_record(make) else f"make({fields})"
     for which, verb, result in ((1, "split", f"[{fields}]"), (2, "join", made)):
         lines = [f"[{fields}] = value", *(step[which] for step in steps), f"return {result}"]
-        exec("\n    ".join([f"def {verb}(value, t):", *map(str, lines)]), scope)
+        exec("\n    ".join([f"def {verb}(value, t):", *lines]), scope)
     return scope["split"], scope["join"]
 
 

@@ -86,7 +86,10 @@ def try_torchs_embedding(
     try:
         if not (table.is_cpu and ids.is_contiguous()) or ids.is_nested:
             return None
-        if sparse and torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            if ids.nbytes > 8 * _MOST_IDS and ids.numel() * table.shape[1] > _MOST_ELEMENTS:
+                return None
+        elif sparse:
             if by_frequency or _is_owned(table):
                 return None
         elif ids.nbytes > 8 * (_MOST_IDS if table.dtype is torch.float32 else _MOST_16_BIT_IDS):
