@@ -65,7 +65,7 @@ def test_with_no_cluster_it_learns_only_if_it_has_a_size():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: Embedding(0), ValueError, "output_dim must be at least 1"),
+        (lambda: Embedding(0), ValueError, "output_dim must be from 1"),
         (lambda: Embedding(2, combiner="max"), ValueError, "combiner .* 'max'"),
         (lambda: Embedding(2, None, "eye"), ValueError, "initializer .* 'eye'"),
         (lambda: Embedding(2)(IDS.to_sparse()), ValueError, "sparse input needs combiner"),

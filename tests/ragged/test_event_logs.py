@@ -94,7 +94,7 @@ def test_a_null_is_refused_by_column_and_row(frame, name):
         (({"a": np.array([1.0, np.nan])}, "a"), ValueError, "column 'a' is NaN in row 1"),
         (({"a": [1], "b": [1, 2]}, "a"), ValueError, "equally long"),
         (({"a": [1], "b": [{"c": 1}]}, "a"), TypeError, "column 'b': .* got struct"),
-        (({"a": pl.Series([object()], dtype=pl.Object)}, "a"), TypeError, "column 'a' cannot be"),
+        (({"a": pl.Series([object()], dtype=pl.Object)}, "a"), TypeError, "'a', .* cannot be"),
         ((pl.LazyFrame(LOG), "user"), TypeError, "got LazyFrame"),
         (([1], "a"), TypeError, "got list"),
     ],

@@ -56,6 +56,7 @@ def test_no_op_leaves_objects_behind_as_shapes_change(name):
         for _ in range(steps):
             results(model, make_batch([rng.randrange(30) for _ in range(rng.randrange(1, 9))]))
         gc.collect()
+        gc.freeze()  # so that the next pass is short
         sys._clear_type_cache()  # it holds on to names
         return sys.getallocatedblocks()
 
