@@ -13,7 +13,16 @@ from torch.testing import assert_close
 
 import padless
 from padless import Ragged, _native, freeze
-from padless.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _recurrent, _recurrent_cells
+from padless.nn import (
+    GRU,
+    LSTM,
+    RNN,
+    GRUCell,
+    LSTMCell,
+    RNNCell,
+    _recurrent_cells,
+    _recurrent_stack,
+)
 
 DTYPES = pytest.mark.parametrize("dtype", [None, torch.int8], ids=["float32", "int8"])
 LAYERS = {
@@ -76,8 +85,8 @@ def check(actual, expected, dtype):
 
 def by_kernel(frozen, *args, **kwargs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_recurrent, "run_stack", None)
-        patch.setattr(_recurrent, "serve", None)
+        patch.setattr(_recurrent_stack, "run_stack", None)
+        patch.setattr(_recurrent_stack, "serve", None)
         for cell in (_recurrent_cells.LSTMCell, _recurrent_cells.GRUCell, RNNCell):
             patch.setattr(cell, "forward", None)
         return frozen(*args, **kwargs)

@@ -17,14 +17,15 @@ from padless._core.checks import Integers, as_integers
 from padless._core.route import tracing
 from padless.nn._accelerate import forget_original_class
 from padless.nn._frozen_weights import FrozenWeights
-from padless.nn._recurrent import GRU, LSTM, RNN, _Recurrent, layer_suffixes
+from padless.nn._recurrent import GRU, LSTM, RNN
 from padless.nn._recurrent_cells import GRUCell, LSTMCell, RNNCell
+from padless.nn._recurrent_stack import RecurrentStack, layer_suffixes
 from padless.ops.recurrent import CELLS, Layer, Result
 from padless.ops.recurrent.frozen import frozen_build
 from padless.ragged import Ragged
 
 
-class _FrozenLayer(FrozenWeights, _Recurrent):
+class _FrozenLayer(FrozenWeights, RecurrentStack):
     def forward(
         self,
         input: Any,
