@@ -43,6 +43,7 @@ struct SumTile {
   // The prefetch of a row's last byte stands in for its last line. A row that starts within a line
   // has one more, and in a wide tile that is worth another instruction.
   static constexpr int64_t kSpared = K < 8 || kFit == Fit::kExact ? kCacheLine : 0;
+  static constexpr int64_t kPrefetched = std::max<int64_t>(kBytes - kSpared, 1);
 
   int64_t column, n;
 
@@ -59,7 +60,7 @@ struct SumTile {
     for (; i < end; ++i) {
       const uintptr_t later = uintptr_t(values) + job.offset(i + ahead) * sizeof(T);
       PADLESS_UNROLL
-      for (int64_t byte = 0; byte == 0 || byte + kSpared < kBytes; byte += kCacheLine) {
+      for (int64_t byte = 0; byte < kPrefetched; byte += kCacheLine) {
         __builtin_prefetch((const void*)(later + byte));
       }
       __builtin_prefetch((const void*)(later + at(K - 1) * sizeof(T) + kBytes / K - 1));
