@@ -44,7 +44,8 @@ test-install: .venv/test.installed
 # The tests that reach the C++, under AddressSanitizer and UBSan. BUILD may name another instruction
 # set, but the sanitizer sees all of the baseline's loads and not the others' masked ones.
 BUILD ?= baseline
-SANITIZED_TESTS ?= -m "not large" tests/ops/test_recurrent.py tests/ops/test_embedding.py \
+SANITIZED_TESTS ?= -m "not large and not integration" \
+	tests/ops/test_recurrent.py tests/ops/test_embedding.py \
 	tests/ops/test_scan.py tests/ops/test_attention.py::test_cross_attention_with_grouped_heads \
 	tests/ops/test_attention.py::test_threads_share_a_long_row_and_results_repeat \
 	tests/nn/test_attention_layers.py::test_short_inference_is_one_call_with_the_same_result \
@@ -62,7 +63,7 @@ build-sanitized: .venv/tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja --log-level WARNING \
 		-DCMAKE_BUILD_TYPE=None -DPADLESS_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
-	$(BIN)/cmake --build build/sanitized --target $(BUILD)
+	MAKEFLAGS= $(BIN)/cmake --build build/sanitized --target $(BUILD)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check

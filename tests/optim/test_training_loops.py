@@ -181,6 +181,10 @@ def test_what_precedes_the_backward_pass_is_followed(name):
         assert is_equal([["history"], middle, ["history"]], kind, options)
 
 
+def test_a_table_that_was_updated_is_not_read_for_other_gradients():
+    assert not is_equal([["history", "freeze", "history"]], *KINDS[0])
+
+
 def test_a_zeroed_gradient_counts_as_a_step():
     for kind, options in KINDS:
         assert is_equal([["unused"], ["history"], ["unused"], ["history"]], kind, options, False)

@@ -68,12 +68,14 @@ def try_bags_on_cpu(
         )
     except _REFUSALS:
         return None
+    if _handover.owners:  # even with no gradient for the table, others may depend on its rows
+        _handover.check_use(op, [table], [sparse])
     if not records:
         return out
     if offsets is None:
         ids, weights = ids.view(-1), None if weights is None else weights.view(-1)
     saved = ids, offsets if whole is None else whole, argmax
-    return _record(table, weights, (out, saved, op, number, padding, sparse, by_frequency))
+    return _apply(table, weights, (out, saved, op, number, padding, sparse, by_frequency))
 
 
 def record_rows(
@@ -87,13 +89,9 @@ def record_rows(
 ) -> Tensor:
     """`rows`, which are `table[ids]` from outside autograd, with the kernels' backward pass."""
     saved = (ids if ids.ndim == 1 else ids.reshape(-1)).contiguous(), None, None
-    return _record(table, None, (rows, saved, op, EACH, padding, sparse, by_frequency))
-
-
-def _record(table: Tensor, weights: Tensor | None, lookup: tuple[Any, ...]) -> Tensor:
     if _handover.owners:
-        _handover.check_use(lookup[2], [table], [lookup[5]])
-    return _apply(table, weights, lookup)
+        _handover.check_use(op, [table], [sparse])
+    return _apply(table, None, (rows, saved, op, EACH, padding, sparse, by_frequency))
 
 
 class TableLookup(torch.autograd.Function):
