@@ -35,13 +35,16 @@ class Launch(NamedTuple):
     metadata: object
     cubin: bytes
 
-    def resources(self):
-        """Registers for each thread, and the bytes of stack that hold those it has spilled."""
+    def dump(self, tool, flag):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.cubin)
             file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            command = [getattr(triton.knobs.nvidia, tool).path, flag, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def resources(self):
+        """Registers for each thread, and the bytes of stack that hold those it has spilled."""
+        usage = self.dump("cuobjdump", "--dump-resource-usage")
         return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 

@@ -136,6 +136,16 @@ def test_a_team_loads_all_of_the_state_between_two_barriers():
     assert max(loads) == sum(loads) > 2
 
 
+@pytest.mark.parametrize("layout", ["ragged", "batch_first"])
+def test_the_assembler_keeps_the_products_of_a_short_loop(layout):
+    with pretend(CARDS["sm_90"]) as launches:
+        recurrent("gru", torch.float32, 32, layout, ["bias"], 37)
+    for name in ("project", "input_gradient", "weight_partials"):
+        (code,) = [each.dump("nvdisasm", "-c") for each in launches if each.name == name]
+        destinations = set(re.findall(r"HGMMA\S* (R\w+)", code))
+        assert destinations and "RZ" not in destinations, name
+
+
 def test_float32_products_follow_cudnns_switch():
     call = partial(recurrent, "gru", torch.float32, 21, "time_major", ["state"])
     assert forward_ptx(partial(exact, call)).count("mma.") == 3 * forward_ptx(call).count("mma.")

@@ -74,6 +74,7 @@ def test_a_graph_replays_on_new_values_and_lengths(hidden):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_plain_layer_passes_its_trial_at_first_use(cell, hidden, dtype, monkeypatch):
     monkeypatch.delenv("PADLESS_BACKEND", raising=False)
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
     layer = make_layer(cell, [3, 9, 1], hidden, hidden, "ragged", ["bias"], "cuda")
     check_layer(layer, dtype, tolerance=1e-3 if dtype == torch.float32 else None)
 

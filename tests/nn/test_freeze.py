@@ -119,7 +119,8 @@ def test_computed_weights_are_computed_once(compute):
 def test_wrappers_are_left_out():
     model = Model().eval()
     expected = model(ids())
-    model.head = torch.compile(nn.DataParallel(model.head), backend="eager")
+    wrapped = nn.DataParallel(model.head).cpu()  # with one GPU, it moves its module there
+    model.head = torch.compile(wrapped, backend="eager")
     model.forward = torch.compile(model.forward, backend="eager")
     frozen = freeze(torch.compile(model, backend="eager"))
     model.items.weight.detach().zero_()

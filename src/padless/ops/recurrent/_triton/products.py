@@ -81,7 +81,11 @@ def input_gradient(
                 grad = _operand(grads + k[None, :], real & (k[None, :] < WIDTH), S)
                 w = _operand(weights + k[:, None] * INPUTS, inside & (k[:, None] < WIDTH), S)
                 total = dot(grad, w, total, S.precision)
-    store(X_GRAD + row * INPUTS + column, tl.where(real, total, 0.0), (row < rows) & inside)
+    # Not `where(real, total, 0)`. If ptxas 12.8 unrolls the loop for sm_90, it takes `total` there
+    # to be still zero, and drops the products.
+    store(X_GRAD + row * INPUTS + column, total, real & inside)
+    if PADDED:
+        store(X_GRAD + row * INPUTS + column, tl.zeros_like(total), ~real & (row < rows) & inside)
 
 
 @kernel()
