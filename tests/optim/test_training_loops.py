@@ -181,8 +181,13 @@ def test_what_precedes_the_backward_pass_is_followed(name):
         assert is_equal([["history"], middle, ["history"]], kind, options)
 
 
-def test_a_table_that_was_updated_is_not_read_for_other_gradients():
-    assert not is_equal([["history", "freeze", "history"]], *KINDS[0])
+@pytest.mark.parametrize("lookup", [Run.history, Run.target])
+def test_a_table_that_was_updated_is_not_read_for_other_gradients(lookup):
+    run = Run(*KINDS[0], True)
+    run.loss(run.history()).backward()
+    run.table.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="cannot be used twice"):
+        lookup(run)
 
 
 def test_a_zeroed_gradient_counts_as_a_step():

@@ -52,6 +52,8 @@ def try_embedding(
     if (dtype := table.dtype) not in FLOAT_DTYPES or table.layout is not torch.strided:
         return None
     trains = torch.is_grad_enabled() and table.requires_grad
+    if not table.requires_grad and _is_owned(table):
+        return None  # the op refuses to read one that backward has updated
     ours = trains and (sparse or dtype not in _WIDE_DTYPES)  # whether the gradient has to be
     if table.is_cpu and ids.is_cpu and backend_for("cpu") in CPU_BUILDS:
         if (count := ids.numel()) > _MOST_IDS and table.ndim == 2 and table.is_contiguous():
@@ -89,8 +91,10 @@ def try_torchs_embedding(
         if not torch.is_grad_enabled():
             if ids.nbytes > 8 * _MOST_IDS and ids.numel() * table.shape[1] > _MOST_ELEMENTS:
                 return None
+        elif _is_owned(table):
+            return None
         elif sparse:
-            if by_frequency or _is_owned(table):
+            if by_frequency:
                 return None
         elif ids.nbytes > 8 * (_MOST_IDS if table.dtype is torch.float32 else _MOST_16_BIT_IDS):
             return None
@@ -136,6 +140,8 @@ def try_embedding_bag(
 ) -> Tensor | None:
     """The same for `torch.embedding_bag`. Without `has_last`, `offsets` lacks its last entry."""
     if type(table) not in PLAIN_TYPES or backend_of(table) != "torch" or _is_watched():
+        return None
+    if not table.requires_grad and _is_owned(table):
         return None
     if type(ids) is not Tensor or type(offsets) is not Tensor or ids.ndim != 1 or offsets.ndim != 1:
         return None
