@@ -56,7 +56,7 @@ STEPS = {
     "bench": Step(180, "the other benchmarks", [Phase(["bench"], alone=True)]),
     "models": Step(
         150,
-        "whole models, and the ops that have no Triton kernel",
+        "whole models, attention, the loss and top-k, routed as for users",
         [Phase(["models"], alone=True, backend="")],
     ),
     "ops": Step(300, "the tests that every back end takes", [Phase([*OP_TESTS, "triton"])]),
